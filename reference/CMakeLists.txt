@@ -1,0 +1,2 @@
+isoloss_library(reference cross_entropy.cpp)
+isoloss_use_torch(isoloss_reference PUBLIC)

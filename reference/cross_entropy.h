@@ -1,0 +1,21 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+namespace isoloss::reference {
+
+inline constexpr int64_t kNoTarget = -100;
+
+// logsumexp(z) - z[y] for logits [..., V] and labels [...], and 0 where the label is `ignore_index`.
+// Like all of the reference it computes in the dtype that it is given, and autograd gives the gradient.
+at::Tensor token_losses(const at::Tensor& logits, const at::Tensor& labels, int64_t ignore_index = kNoTarget);
+
+// The mean of the token losses over the targets, and 0 if there is none.
+at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& labels, int64_t ignore_index = kNoTarget);
+
+// The token losses [B, T - 1] when position t of logits [B, T, V] predicts label t + 1.
+at::Tensor next_token_losses(const at::Tensor& logits, const at::Tensor& labels);
+
+}  // namespace isoloss::reference
