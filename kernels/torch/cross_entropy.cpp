@@ -1,0 +1,1 @@
+#include "isoloss/kernels/torch/cross_entropy.h"
