@@ -1,2 +1,11 @@
-isoloss_library(ops SHARED torch/cross_entropy.cpp)
+isoloss_library(kernels cpu/cross_entropy.cpp)
+target_link_libraries(isoloss_kernels PRIVATE hwy::hwy)
+
+isoloss_library(ops SHARED
+  torch/arguments.cpp torch/cross_entropy.cpp torch/cross_entropy_cpu.cpp torch/huge_pages.cpp torch/threads.cpp)
 isoloss_use_torch(isoloss_ops PUBLIC)
+
+# at::parallel_for expands to OpenMP in its caller. One file gets the flag, since it rules out the precompiled header.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+set_source_files_properties(torch/threads.cpp PROPERTIES COMPILE_FLAGS "${OpenMP_CXX_FLAGS}" SKIP_PRECOMPILE_HEADERS ON)
+target_link_libraries(isoloss_ops PRIVATE isoloss::kernels ${OpenMP_CXX_LIBRARIES})
