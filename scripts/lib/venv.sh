@@ -22,7 +22,7 @@ torch_version() { "$venv/bin/python" -c 'from importlib.metadata import version;
 byte_compile() {
   say "byte-compiling $1"
   # Status 1 is expected: some packages ship templates and files for other Python versions.
-  "$1/bin/python" -W ignore -m compileall -qq -j 0 -x '/(tests|mypyc)/' "$(site_packages "$1")" ||
+  "$1/bin/python" -W ignore -m compileall -qq -j 0 -x '/site-packages/.*/tests/' "$(site_packages "$1")" ||
     (($? == 1)) || fail "byte-compiling $1 was cut short"
 }
 
