@@ -1,0 +1,195 @@
+#include "isoloss/engine/engine.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <rapidcheck.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/sgd.h>
+
+#include <cmath>
+
+#include "isoloss/engine/comm/in_process.h"
+#include "isoloss/reference/cross_entropy.h"
+
+namespace isoloss::engine {
+namespace {
+
+using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
+using Split = std::vector<std::vector<int64_t>>;  // one step's target counts: [rank][micro-batch]
+
+constexpr int64_t kVocabulary = 11;
+constexpr int64_t kLength = 7;
+constexpr double kFp32Tolerance = 1e-5;  // about 20 ulps of a loss or a logit near 4
+
+auto raises(const char* text) { return testing::ThrowsMessage<c10::Error>(testing::HasSubstr(text)); }
+
+at::Tensor parameter(double value, at::ScalarType dtype = at::kFloat) {
+  return at::full({}, value, dtype).requires_grad_();
+}
+
+// For a bigram model, whose logits are the rows of a table.
+struct Batch {
+  at::Tensor tokens;
+  at::Tensor labels;
+};
+
+Batch random_batch(int64_t targets) {
+  const at::Tensor tokens = at::randint(kVocabulary, {1, kLength}, at::kLong);
+  const at::Tensor labels = tokens.clone();
+  labels.slice(1, 1 + targets).fill_(kNoTarget);
+  return {tokens, labels};
+}
+
+// Trains on each split in turn, and compares each step with the unsplit one in float64.
+void check_against_unsplit(const std::vector<Split>& steps, Reduction reduction) {
+  const int world_size = steps[0].size();
+  std::vector<std::vector<std::vector<Batch>>> batches(steps.size(), std::vector<std::vector<Batch>>(world_size));
+  std::vector<at::Tensor> weights{2 * at::randn({kVocabulary, kVocabulary})};
+  std::vector<StepResult> results;
+  for (size_t s = 0; s < steps.size(); ++s) {
+    for (int rank = 0; rank < world_size; ++rank) {
+      for (const int64_t targets : steps[s][rank]) batches[s][rank].push_back(random_batch(targets));
+    }
+  }
+
+  std::vector<at::Tensor> replicas(world_size);
+  const at::Tensor start = weights[0];
+  run_in_process(world_size, [&](Group group) {
+    const int rank = group->getRank();
+    const at::Tensor table = replicas[rank] = (start * (rank + 1)).requires_grad_();
+    torch::optim::SGD optimizer({table}, 1.0);
+    Engine engine(optimizer, {.group = group});
+    for (size_t s = 0; s < steps.size(); ++s) {
+      engine.begin_step(reduction == Reduction::kTokenMean ? Window::token_mean(steps[s][rank])
+                                                           : Window::batch_mean(steps[s][rank].size()));
+      for (const Batch& b : batches[s][rank]) engine.backward(causal_lm_loss(at::embedding(table, b.tokens), b.labels));
+      const StepResult result = engine.step();
+      if (rank != 0) continue;
+      results.push_back(result);
+      weights.push_back(table.detach().clone());
+    }
+  });
+  for (const at::Tensor& replica : replicas) RC_ASSERT(replica.equal(replicas[0]));
+
+  for (size_t s = 0; s < steps.size(); ++s) {
+    const at::Tensor table = weights[s].to(at::kDouble).requires_grad_();
+    at::Tensor sum = 0 * table.sum();
+    int64_t count = 0;
+    for (int rank = 0; rank < world_size; ++rank) {
+      for (size_t i = 0; i < steps[s][rank].size(); ++i) {
+        const auto& [tokens, labels] = batches[s][rank][i];
+        const at::Tensor losses = reference::next_token_losses(at::embedding(table, tokens), labels).sum();
+        const int64_t targets = steps[s][rank][i];
+        sum = sum + (reduction == Reduction::kTokenMean ? losses : losses / std::max<int64_t>(targets, 1));
+        count += reduction == Reduction::kTokenMean ? targets : 1;
+      }
+    }
+    const at::Tensor loss = sum / std::max<int64_t>(count, 1);
+    loss.backward();
+    RC_ASSERT(results[s].count == count);
+    RC_ASSERT(std::abs(results[s].loss - loss.item<double>()) < kFp32Tolerance);
+    RC_ASSERT((table - table.grad() - weights[s + 1]).abs().max().item<double>() < kFp32Tolerance);
+  }
+}
+
+TEST(Engine, AnySplitEqualsTheUnsplitStep) {
+  EXPECT_TRUE(rc::check([] {
+    const auto in_range = [](int64_t low, int64_t high) { return rc::gen::resize(100, rc::gen::inRange(low, high)); };
+    at::manual_seed(*in_range(0, 1000));
+    std::vector<Split> steps(*in_range(1, 4), Split(*in_range(1, 9)));
+    for (Split& split : steps) {
+      for (auto& window : split) {
+        window.resize(*in_range(0, 5));
+        for (int64_t& targets : window) targets = *in_range(0, kLength);
+      }
+    }
+    check_against_unsplit(steps, *rc::gen::element(Reduction::kTokenMean, Reduction::kBatchMean));
+  }));
+}
+
+TEST(Engine, BackwardReturnsTheShareThatScaleLossGives) {
+  run_in_process(2, [](Group group) {
+    const at::Tensor w = parameter(6);
+    torch::optim::SGD optimizer({w}, 1.0);
+    Engine engine(optimizer, {.group = group});
+    engine.begin_step(Window::batch_mean(3));
+    for (int i = 0; i < 3; ++i) {
+      EXPECT_FLOAT_EQ(engine.scale_loss(w).item<float>(), 2);
+      EXPECT_FLOAT_EQ(engine.backward(w).item<float>(), 2);
+    }
+    EXPECT_DOUBLE_EQ(engine.step().loss, 6);
+
+    // Means of 5 over 1 target and 10 over 3: (5 + 30) / 4.
+    const bool first = group->getRank() == 0;
+    engine.begin_step(Window::token_mean({first ? 1 : 3}));
+    EXPECT_FLOAT_EQ(engine.backward(first ? w : 2 * w).item<float>(), first ? 2.5 : 15);
+    EXPECT_DOUBLE_EQ(engine.step().loss, 8.75);
+    EXPECT_FLOAT_EQ(w.item<float>(), 5 - 1.75);
+  });
+}
+
+TEST(Engine, AStepWithoutATargetChangesNothing) {
+  const at::Tensor w = parameter(1);
+  torch::optim::AdamW optimizer({w});
+  Engine engine(optimizer);
+  engine.begin_step(Window::token_mean({0}));
+  EXPECT_EQ(engine.backward(w * NAN).item<float>(), 0);
+  const StepResult result = engine.step();
+  EXPECT_EQ(result.loss, 0);
+  EXPECT_EQ(result.count, 0);
+  EXPECT_EQ(w.item<float>(), 1);
+  EXPECT_TRUE(optimizer.state().empty());
+}
+
+TEST(Engine, ParametersMayBeUnusedOnSomeRanksOrAll) {
+  run_in_process(2, [](Group group) {
+    const at::Tensor first = parameter(1), second = parameter(1, at::kBFloat16), unused = parameter(1);
+    torch::optim::SGD optimizer({first, second, unused}, torch::optim::SGDOptions(1.0).weight_decay(0.25));
+    Engine engine(optimizer, {.group = group});
+    engine.begin_step(Window::batch_mean(1));
+    EXPECT_EQ(engine.backward(group->getRank() == 0 ? first : second).scalar_type(), at::kFloat);
+    engine.step();
+    EXPECT_EQ(first.item<float>(), 0.25);
+    EXPECT_EQ(second.item<float>(), 0.25);
+    EXPECT_EQ(unused.item<float>(), 1);
+  });
+}
+
+TEST(Engine, MisuseRaisesAndChangesNothing) {
+  const at::Tensor w = parameter(4);
+  torch::optim::SGD optimizer({w}, 1.0);
+  Engine engine(optimizer);
+  EXPECT_THAT([&] { engine.backward(w); }, raises("backward: no step is open"));
+  EXPECT_THAT([&] { engine.step(); }, raises("step: no step is open"));
+  EXPECT_THAT([] { Window::token_mean({1, -2}); }, raises("target_counts[1] is -2"));
+  EXPECT_THAT([] { Window::batch_mean(-1); }, raises("is -1"));
+
+  engine.begin_step(Window::token_mean({1, 3}));
+  engine.backward(w);
+  EXPECT_THAT([&] { engine.step(); }, raises("only 1 of its 2"));
+  EXPECT_THAT([&] { engine.begin_step(Window::batch_mean(1)); }, raises("still open"));
+  EXPECT_THAT([&] { engine.backward(w.expand({2})); }, raises("has shape [2]"));
+  EXPECT_THAT([&] { engine.backward(w.detach()); }, raises("detached"));
+  EXPECT_THAT([&] { engine.backward(Loss{w, 4}); }, raises("the 3 targets"));
+  engine.backward(Loss{2 * w, 3});
+  EXPECT_THAT([&] { engine.backward(w); }, raises("call `step`"));
+  EXPECT_EQ(engine.step().loss, 7);
+  EXPECT_EQ(w.item<float>(), 4 - 1.75);
+}
+
+TEST(Engine, RanksThatDisagreeAllRaise) {
+  run_in_process(2, [](Group group) {
+    const bool first = group->getRank() == 0;
+    torch::optim::SGD transposed({at::ones({first ? 2 : 3, first ? 3 : 2}).requires_grad_()}, 1.0);
+    EXPECT_THAT([&] { Engine(transposed, {.group = group}); }, raises("same shapes and dtypes"));
+
+    torch::optim::SGD optimizer({parameter(1)}, 1.0);
+    Engine engine(optimizer, {.group = group});
+    EXPECT_THAT([&] { engine.begin_step(first ? Window::token_mean({1}) : Window::batch_mean(1)); },
+                raises("one reduction"));
+    EXPECT_NO_THROW(engine.begin_step(Window::batch_mean(1)));
+  });
+}
+
+}  // namespace
+}  // namespace isoloss::engine
