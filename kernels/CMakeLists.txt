@@ -8,4 +8,9 @@ isoloss_use_torch(isoloss_ops PUBLIC)
 # at::parallel_for expands to OpenMP in its caller. One file gets the flag, since it rules out the precompiled header.
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 set_source_files_properties(torch/threads.cpp PROPERTIES COMPILE_FLAGS "${OpenMP_CXX_FLAGS}" SKIP_PRECOMPILE_HEADERS ON)
-target_link_libraries(isoloss_ops PRIVATE isoloss::kernels ${OpenMP_CXX_LIBRARIES})
+# torch.set_num_threads reaches only the OpenMP runtime that the wheel brings.
+file(GLOB openmp_runtime ${ISOLOSS_TORCH_DIR}/lib/libgomp*)
+if(NOT openmp_runtime OR NOT CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set(openmp_runtime ${OpenMP_CXX_LIBRARIES})
+endif()
+target_link_libraries(isoloss_ops PRIVATE isoloss::kernels ${openmp_runtime})
