@@ -1,8 +1,9 @@
 # Every library comes from the system where it is installed, and from a pinned release otherwise.
 include(FetchContent)
 
+# A further argument is the oldest installed version that will do.
 macro(isoloss_dependency package repository revision)
-  find_package(${package} QUIET CONFIG)
+  find_package(${package} ${ARGN} QUIET CONFIG)
   if(NOT ${package}_FOUND)
     message(STATUS "${package} is not installed: fetching ${repository} ${revision}")
     FetchContent_Declare(${package} URL https://github.com/${repository}/archive/${revision}.tar.gz)
@@ -18,7 +19,7 @@ set(BENCHMARK_ENABLE_TESTING OFF)
 set(RC_ENABLE_GTEST ON)
 
 find_package(Threads REQUIRED)
-isoloss_dependency(hwy google/highway 1.2.0)
+isoloss_dependency(hwy google/highway 1.2.0 1.0)
 if(NOT TARGET hwy::hwy)
   add_library(hwy::hwy ALIAS hwy)
 endif()

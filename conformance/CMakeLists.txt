@@ -1,0 +1,27 @@
+# Only the oracle includes Torch, which keeps the rest quick to compile.
+isoloss_library(oracle oracle.cpp)
+isoloss_use_torch(isoloss_oracle PRIVATE)
+target_link_libraries(isoloss_oracle PRIVATE isoloss::reference isoloss::cases)
+
+# What a subject needs to know: cases, observations and their spelling on the wire.
+isoloss_library(cases case.cpp case_json.cpp protocol.cpp subject.cpp weights.cpp)
+target_link_libraries(isoloss_cases PRIVATE isoloss::reports fmt::fmt nlohmann_json::nlohmann_json)
+
+isoloss_library(conformance
+  draw.cpp
+  generators.cpp
+  investigation.cpp
+  judges.cpp
+  lab.cpp
+  runner.cpp
+  shrink.cpp
+  suites/accumulation.cpp
+  suites/splits.cpp
+  suites/suites.cpp
+  suites/world.cpp
+  trial.cpp
+  worker/process.cpp
+  worker/worker.cpp)
+target_link_libraries(isoloss_conformance
+  PUBLIC isoloss::cases isoloss::reports
+  PRIVATE isoloss::oracle fmt::fmt rapidcheck)

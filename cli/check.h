@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "isoloss/conformance/runner.h"
+#include "isoloss/reports/report.h"
+
+namespace isoloss::cli {
+
+struct CheckArguments {
+  std::vector<std::string> subjects;
+  conformance::Settings settings;
+  std::string python;
+  std::string json;
+  std::string out;  // empty for the default, which is written only when something is wrong
+  bool verbose = false;
+};
+
+reports::ExitStatus run_check(const CheckArguments& arguments);
+
+}  // namespace isoloss::cli

@@ -1,0 +1,31 @@
+#include "list.h"
+
+#include <fmt/format.h>
+
+#include "isoloss/conformance/property.h"
+#include "isoloss/reports/words.h"
+#include "subjects.h"
+
+namespace isoloss::cli {
+
+void run_list(const std::string& python, bool verbose) {
+  std::string text = "Subjects\n";
+  for (const conformance::CatalogueEntry& entry : catalogue(python)) {
+    std::vector<std::string> versions;
+    for (const auto& [package, version] : entry.versions) versions.push_back(fmt::format("{} {}", package, version));
+    const bool found = entry.problem.empty();
+    text += fmt::format("  {:<22} {:<8} {} ({})\n", entry.name, found ? "found" : "missing", entry.summary,
+                        found ? reports::listed(versions) : entry.problem);
+  }
+  text += fmt::format("  {:<31} your own training loop\n\nSuites\n", "FILE.py:FUNCTION");
+  for (const conformance::Suite& suite : conformance::all_suites()) {
+    text += fmt::format("  {:<22} {}\n", suite.name, suite.summary);
+    if (!verbose) continue;
+    for (const conformance::Property& property : suite.properties) {
+      text += fmt::format("    {:<36} {}\n", property.name, property.claim);
+    }
+  }
+  fmt::print("{}", reports::printable(text));
+}
+
+}  // namespace isoloss::cli

@@ -1,0 +1,111 @@
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+
+#include "check.h"
+#include "isoloss/reports/words.h"
+#include "list.h"
+#include "usage_error.h"
+
+namespace isoloss::cli {
+namespace {
+
+using conformance::Reduction;
+
+// CLI11's own conversions take "-1" for a huge unsigned number, "010" for 8, and "nan" for being within any range.
+template <typename T>
+CLI::Option* add_number(CLI::App& app, const std::string& flag, T low, T high, std::function<void(T)> store,
+                        const std::string& help) {
+  const auto parse = [=](const std::string& text) {
+    T value{};
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error != std::errc() || end != text.data() + text.size() || !(low <= value && value <= high)) {
+      throw UsageError(fmt::format("{}: give a {}number from {} to {}, not '{}'", flag,
+                                   std::is_integral_v<T> ? "whole " : "", low, high, text));
+    }
+    store(value);
+  };
+  return app.add_option_function<std::string>(flag, parse, help)->type_name("N");
+}
+
+void add_python(CLI::App& app, std::string& python) {
+  app.add_option("--python", python, "Interpreter or environment folder that has the framework")->type_name("PATH");
+}
+
+void add_check_options(CLI::App& check, CheckArguments& arguments) {
+  conformance::Settings& settings = arguments.settings;
+  check.add_option("subject", arguments.subjects, "A name from `isoloss list`, or FILE.py:FUNCTION (default: engine)");
+  check.add_option("--suite", settings.suites, "Run only this suite; may be repeated")
+      ->type_name("NAME")
+      ->allow_extra_args(false);
+  add_number<uint64_t>(check, "--seed", 0, UINT64_MAX, [&](uint64_t seed) { settings.seed = seed; },
+                       fmt::format("Seed of the cases (default: {})", settings.seed));
+  add_number<int>(check, "--cases", 1, 100'000'000, [&](int cases) { settings.cases = cases; },
+                  fmt::format("Cases drawn for each property (default: {})", settings.cases));
+  add_number<double>(check, "--timeout", 0.001, 1e6, [&](double limit) { settings.timeout = conformance::Seconds(limit); },
+                     fmt::format("Time limit for one case (default: {:g})", settings.timeout.count()))
+      ->type_name("SECONDS");
+  add_number<int>(check, "--max-world", 1, 256, [&](int size) { settings.max_world = size; },
+                  "Largest world size (default: 4 processes, or 8 threads)");
+  const auto set_reduction = [&](const std::string& name) {
+    if (name != "token-mean" && name != "batch-mean") {
+      throw UsageError(fmt::format("--reduction: give token-mean or batch-mean, not '{}'", name));
+    }
+    settings.reduction = name == "token-mean" ? Reduction::kTokenMean : Reduction::kBatchMean;
+  };
+  check.add_option_function<std::string>("--reduction", set_reduction, "Judge by this rule, whatever the subject declares")
+      ->type_name("token-mean|batch-mean");
+  add_python(check, arguments.python);
+  check.add_option("--json", arguments.json, "Write the report to this file")->type_name("FILE");
+  check.add_option("--out", arguments.out, "Folder for worker logs (default: isoloss-out)")->type_name("DIR");
+  check.add_flag("-v,--verbose", arguments.verbose, "Print a line for each property");
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Checks that training code gives the same loss and update however the batch is split.", "isoloss");
+  app.set_version_flag("--version", "isoloss " ISOLOSS_VERSION);
+  app.require_subcommand(0, 1);
+
+  CheckArguments arguments;
+  CLI::App& check = *app.add_subcommand("check", "Run the suites on frameworks or on your own loop");
+  add_check_options(check, arguments);
+  CLI::App& list = *app.add_subcommand("list", "List subjects and suites");
+  add_python(list, arguments.python);
+  list.add_flag("-v,--verbose", arguments.verbose, "List each suite's properties too");
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    const std::string command = app.get_subcommands().empty() ? "" : app.get_subcommands().front()->get_name() + " ";
+    throw UsageError(fmt::format("{}; see `isoloss {}--help`", error.what(), command));
+  }
+
+  if (check) {
+    if (arguments.subjects.empty()) arguments.subjects = {"engine"};
+    return run_check(arguments);
+  }
+  if (!list) throw UsageError("give a command, such as `isoloss check`; see `isoloss --help`");
+  run_list(arguments.python, arguments.verbose);
+  return reports::kNothingUnexpected;
+}
+
+int complain(const std::exception& error, reports::ExitStatus status) {
+  std::fprintf(stderr, "isoloss: %s\n", reports::printable(error.what()).c_str());
+  return status;
+}
+
+}  // namespace
+}  // namespace isoloss::cli
+
+int main(int argc, char** argv) {
+  try {
+    return isoloss::cli::run(argc, argv);
+  } catch (const isoloss::cli::UsageError& error) {
+    return isoloss::cli::complain(error, isoloss::reports::kWrongUsage);
+  } catch (const std::exception& error) {
+    return isoloss::cli::complain(error, isoloss::reports::kNotChecked);
+  }
+}

@@ -1,0 +1,50 @@
+#include "python.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <sstream>
+
+#include "usage_error.h"
+
+namespace isoloss::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The `isoloss` launcher sets these.
+std::string from_launcher(const char* variable) {
+  const char* value = std::getenv(variable);
+  if (value == nullptr) throw UsageError("start this program through scripts/run or the `isoloss` command, not directly");
+  return value;
+}
+
+std::vector<fs::path> candidates(const std::string& python) {
+  std::vector<fs::path> paths{fs::path(python) / "bin" / "python", fs::path(python) / "bin" / "python3", python};
+  const char* search_path = std::getenv("PATH");
+  if (search_path != nullptr && python.find('/') == std::string::npos) {
+    std::istringstream folders(search_path);
+    for (std::string folder; std::getline(folders, folder, ':');) paths.push_back(fs::path(folder) / python);
+  }
+  return paths;
+}
+
+std::string interpreter(const std::string& python) {
+  if (python.empty()) return from_launcher("ISOLOSS_PYTHON");
+  for (const fs::path& path : candidates(python)) {
+    std::error_code ignored;
+    // Not resolved: a virtual environment is found from the link's own place.
+    if (fs::is_regular_file(path, ignored) && ::access(path.c_str(), X_OK) == 0) return fs::absolute(path);
+  }
+  throw UsageError(fmt::format("--python: there is no Python at '{}'; give an interpreter or an environment's folder", python));
+}
+
+}  // namespace
+
+std::vector<std::string> python_worker(const std::string& python) {
+  return {interpreter(python), fs::path(from_launcher("ISOLOSS_PACKAGE")) / "worker" / "start.py"};
+}
+
+}  // namespace isoloss::cli

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace isoloss::cli {
+
+// The command that starts a Python worker. `python` is an interpreter or an environment's folder; if it is empty, the
+// worker runs in isoloss's own environment. Throws UsageError.
+std::vector<std::string> python_worker(const std::string& python);
+
+}  // namespace isoloss::cli

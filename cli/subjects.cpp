@@ -1,0 +1,95 @@
+#include "subjects.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "isoloss/reports/words.h"
+#include "isoloss/subjects/in_process_engine.h"
+#include "python.h"
+#include "usage_error.h"
+
+namespace isoloss::cli {
+namespace {
+
+using conformance::CatalogueEntry;
+using conformance::LoadError;
+
+constexpr const char* kEngine = "engine";
+
+bool is_function(const std::string& name) { return name.find(':') != std::string::npos || name.ends_with(".py"); }
+
+void require_file(const std::string& name) {
+  const size_t colon = name.rfind(':');
+  if (colon == std::string::npos || colon + 1 == name.size()) {
+    throw UsageError(fmt::format("'{}' names no function; write FILE.py:FUNCTION", name));
+  }
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(name.substr(0, colon), ignored)) {
+    throw UsageError(fmt::format("there is no file '{}'; give its path from the current folder", name.substr(0, colon)));
+  }
+}
+
+const CatalogueEntry& entry_named(const std::vector<CatalogueEntry>& known, const std::string& name) {
+  const auto entry = std::ranges::find(known, name, &CatalogueEntry::name);
+  if (entry != known.end()) return *entry;
+  std::vector<std::string> names;
+  std::ranges::transform(known, std::back_inserter(names), &CatalogueEntry::name);
+  throw UsageError(fmt::format("unknown subject '{}'; give FILE.py:FUNCTION or one of {}", name, fmt::join(names, ", ")));
+}
+
+void give_up(NamedSubject& subject, const LoadError& error, reports::Progress& progress) {
+  if (error.cause == LoadError::Cause::kUsage) throw UsageError(error.what());
+  progress.clear();
+  fmt::print(stderr, "{}", reports::printable(fmt::format("isoloss: {}: {}\n{}", subject.name, error.what(), error.details)));
+  subject.error = error;
+}
+
+}  // namespace
+
+std::vector<CatalogueEntry> catalogue(const std::string& python) {
+  try {
+    std::vector<CatalogueEntry> entries = conformance::list_subjects(python_worker(python));
+    entries.insert(entries.begin(), {kEngine, "isoloss's own reference engine", subjects::load_in_process_engine().versions});
+    return entries;
+  } catch (const LoadError& error) {
+    throw UsageError(fmt::format("{} cannot run a worker ({}); give --python an environment with Python 3.10 or later",
+                                 python_worker(python).front(), error.what()));
+  }
+}
+
+std::vector<NamedSubject> find_subjects(const std::vector<std::string>& names, const std::string& python,
+                                        reports::Progress& progress) {
+  for (const std::string& name : names) {
+    if (is_function(name)) require_file(name);
+  }
+  const std::vector<CatalogueEntry> known = catalogue(python);
+  for (const std::string& name : names) {
+    if (!is_function(name)) entry_named(known, name);
+  }
+
+  std::vector<NamedSubject> found;
+  for (const std::string& name : names) {
+    if (std::ranges::count(found, name, &NamedSubject::name) > 0) continue;
+    NamedSubject& subject = found.emplace_back(name, std::make_unique<conformance::Worker>(python_worker(python), name));
+    if (is_function(name)) {
+      load(subject, progress);
+    } else if (const std::string& problem = entry_named(known, name).problem; !problem.empty()) {
+      give_up(subject, LoadError(LoadError::Cause::kEnvironment, problem), progress);
+    }
+  }
+  return found;
+}
+
+void load(NamedSubject& subject, reports::Progress& progress) {
+  if (subject.loaded || subject.error) return;
+  progress.show_briefly("loading " + subject.name);
+  try {
+    subject.loaded = subject.name == kEngine ? subjects::load_in_process_engine() : subject.worker->load();
+  } catch (const LoadError& error) {
+    give_up(subject, error, progress);
+  }
+}
+
+}  // namespace isoloss::cli

@@ -1,0 +1,32 @@
+#include "isoloss/conformance/draw.h"
+
+#include <rapidcheck.h>
+
+#include <cmath>
+
+namespace isoloss::conformance {
+
+Case generate(const std::function<Case()>& draw, uint64_t seed, std::string_view stream, int index) {
+  // FNV-1a, since std::hash differs between standard libraries.
+  uint64_t name = 0xcbf29ce484222325;
+  for (const char letter : stream) name = (name ^ static_cast<unsigned char>(letter)) * 0x100000001b3;
+  const rc::Random random(rc::Random::Key{seed, name, static_cast<uint64_t>(index), 0});
+  return rc::gen::exec(draw)(random, index % kSizeCycle).value();
+}
+
+int between(int low, int high) { return *rc::gen::resize(rc::kNominalSize, rc::gen::inRange(low, high + 1)); }
+
+bool one_in(int n) { return between(1, n) == 1; }
+
+int growing(int low, int high) {
+  const int size = *rc::gen::withSize([](int current) { return rc::gen::just(current); });
+  if (size == 0) return low;
+  if (size == kSizeCycle - 1) return high;
+  // The sizes between share out the range, more finely at the low end, where cases are cheap.
+  const auto bound = [&](int index) {
+    return low + static_cast<int>(std::lround((high - low) * std::pow(index / (kSizeCycle - 2.0), 2)));
+  };
+  return between(bound(size - 1), bound(size));
+}
+
+}  // namespace isoloss::conformance

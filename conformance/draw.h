@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <string_view>
+
+#include "isoloss/conformance/case.h"
+
+namespace isoloss::conformance {
+
+// Runs `draw` as a RapidCheck generator. The result depends on nothing but the seed, the stream's name and the index.
+// Sizes rise from the smallest to the largest every kSizeCycle indices.
+Case generate(const std::function<Case()>& draw, uint64_t seed, std::string_view stream, int index);
+inline constexpr int kSizeCycle = 6;
+
+// Random choices, for use inside `draw`. Ranges include both ends.
+int between(int low, int high);
+bool one_in(int n);
+// Grows with the size: `low` in the smallest case of a cycle and `high` in the largest.
+int growing(int low, int high);
+
+template <typename T>
+T one_of(std::initializer_list<T> choices) {
+  return choices.begin()[between(0, static_cast<int>(choices.size()) - 1)];
+}
+
+}  // namespace isoloss::conformance

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <string>
+
+#include "isoloss/conformance/lab.h"
+#include "isoloss/conformance/property.h"
+#include "isoloss/reports/report.h"
+
+namespace isoloss::conformance {
+
+// The property's judgement of a trial. One in which the subject raised, died or hung fails every property.
+Judgement judge(const Property& property, const Trial& trial);
+
+// Turns a failed trial into findings. Several properties usually fail on the same one, and share its further runs.
+class Investigation {
+ public:
+  using Show = std::function<void(const std::string&)>;
+
+  Investigation(Lab& lab, const Trial& first, Seconds shrink_time, Show show)
+      : lab_(lab), first_(first), shrink_time_(shrink_time), show_(std::move(show)) {}
+
+  // Shrinks the case, confirms the failure in fresh processes, and writes the outcome into `result`.
+  void explain(const Property& property, reports::Result& result);
+
+ private:
+  bool fails_alike(const Property& property, const Trial& trial) const;
+  Case smallest(const Property& property);
+  const Trial& fresh_trial(const Case& c);
+
+  Lab& lab_;
+  const Trial& first_;
+  Seconds shrink_time_;
+  Show show_;
+  std::list<Trial> shrinking_;
+  std::list<Trial> fresh_;
+};
+
+}  // namespace isoloss::conformance

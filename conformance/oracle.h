@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "isoloss/conformance/case.h"
+#include "isoloss/conformance/subject.h"
+
+namespace isoloss::conformance {
+
+enum class Arithmetic : uint8_t {
+  kExact,    // float64
+  kSubject,  // the subject's dtype, to measure how much rounding matters in this case
+};
+
+struct Evaluation {
+  double loss = 0;
+  std::vector<double> loss_sums;  // each micro-batch's token losses, summed
+  Weights gradient;
+};
+
+// The source of right answers.
+class Oracle {
+ public:
+  virtual ~Oracle() = default;
+  virtual Weights initial_weights(const Case& c) = 0;
+  // The loss sum(shares * loss_sums) over the step's micro-batches, and its gradient, computed without a split.
+  virtual Evaluation evaluate(const Case& c, const Weights& weights, const Step& step,
+                              const std::vector<double>& shares, Arithmetic arithmetic) = 0;
+};
+
+// The oracle of the case model: reference/.
+class ReferenceOracle : public Oracle {
+ public:
+  ReferenceOracle();
+  Weights initial_weights(const Case& c) override;
+  Evaluation evaluate(const Case& c, const Weights& weights, const Step& step, const std::vector<double>& shares,
+                      Arithmetic arithmetic) override;
+};
+
+}  // namespace isoloss::conformance

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "isoloss/conformance/trial.h"
+
+namespace isoloss::conformance {
+
+struct Judgement {
+  enum class Outcome : uint8_t { kHolds, kFails, kInconclusive };
+
+  Outcome outcome = Outcome::kHolds;
+  // The first comparison that failed, or else the one that came nearest to its tolerance.
+  std::string message;
+  int step = 0;
+  std::optional<double> expected;
+  std::optional<double> observed;
+  double error = 0;
+  double tolerance = 0;
+
+  bool fails() const { return outcome == Outcome::kFails; }
+  double share_of_tolerance() const { return tolerance > 0 ? error / tolerance : 0; }
+};
+
+// A kind of case. The declaration that its functions get has the user's limits applied.
+struct Scenario {
+  std::string name;
+  // Why a subject cannot be given such cases, if so.
+  std::function<std::optional<std::string>(const Declaration&)> lacks;
+  // Draws one, with the functions of draw.h.
+  std::function<Case(const Declaration&)> draw;
+  // Whether a case is of this kind, whichever scenario drew it.
+  std::function<bool(const Case&)> covers;
+};
+
+// What must hold for every case of a scenario.
+struct Property {
+  std::string name;  // suite/name
+  std::string claim;
+  Scenario scenario;
+  std::function<Judgement(const Trial&)> judge;
+};
+
+struct Suite {
+  std::string name;
+  std::string summary;
+  std::vector<Property> properties;
+};
+
+const std::vector<Suite>& all_suites();
+
+}  // namespace isoloss::conformance

@@ -1,0 +1,194 @@
+#include "isoloss/conformance/protocol.h"
+
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "isoloss/conformance/case_json.h"
+
+namespace isoloss::conformance {
+namespace {
+
+using Json = nlohmann::json;
+using Status = Observation::Status;
+
+constexpr std::string_view kDigits = "0123456789abcdef";
+constexpr size_t kDigitsPerValue = 8;
+
+// Bytes come lowest first, and within a byte the high digit comes first.
+constexpr unsigned shift_of_digit(size_t digit) { return 4 * (digit ^ 1U); }
+
+std::string to_hex(const std::vector<double>& values) {
+  std::string text(values.size() * kDigitsPerValue, '0');
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto bits = std::bit_cast<uint32_t>(static_cast<float>(values[i / kDigitsPerValue]));
+    text[i] = kDigits[(bits >> shift_of_digit(i % kDigitsPerValue)) & 15U];
+  }
+  return text;
+}
+
+uint32_t digit_value(char digit) {
+  if (digit >= '0' && digit <= '9') return digit - '0';
+  if (digit >= 'a' && digit <= 'f') return digit - 'a' + 10;
+  throw ProtocolError("a tensor holds something other than lower-case hex digits");
+}
+
+std::vector<double> from_hex(const std::string& text) {
+  if (text.size() % kDigitsPerValue != 0) throw ProtocolError("a tensor does not hold a whole number of fp32 values");
+  std::vector<double> values(text.size() / kDigitsPerValue);
+  for (size_t i = 0; i < values.size(); ++i) {
+    uint32_t bits = 0;
+    for (size_t digit = 0; digit < kDigitsPerValue; ++digit) {
+      bits |= digit_value(text[(i * kDigitsPerValue) + digit]) << shift_of_digit(digit);
+    }
+    values[i] = std::bit_cast<float>(bits);
+  }
+  return values;
+}
+
+Json encode_weights(const Weights& weights) {
+  Json json = Json::object();
+  for (const auto& [name, values] : weights) json[name] = to_hex(values);
+  return json;
+}
+
+Weights decode_weights(const Json& json) {
+  Weights weights;
+  for (const auto& [name, hex] : json.items()) weights[name] = from_hex(hex.get_ref<const std::string&>());
+  return weights;
+}
+
+Json encode_number(double value) {
+  if (std::isnan(value)) return "nan";
+  if (std::isinf(value)) return value > 0 ? "inf" : "-inf";
+  return value;
+}
+
+double decode_number(const Json& json) {
+  if (json == "nan") return std::numeric_limits<double>::quiet_NaN();
+  if (json == "inf") return std::numeric_limits<double>::infinity();
+  if (json == "-inf") return -std::numeric_limits<double>::infinity();
+  return json.get<double>();
+}
+
+StepObservation decode_step(const Json& json) {
+  StepObservation step{.weights = decode_weights(json.at("weights"))};
+  if (!json.at("loss").is_null()) step.loss = decode_number(json.at("loss"));
+  return step;
+}
+
+Declaration decode_declaration(const Json& json) {
+  Declaration declaration;
+  const auto read = [&](const char* key, auto& field) {
+    if (json.contains(key) && !json.at(key).is_null()) json.at(key).get_to(field);
+  };
+  read("variant", declaration.variant);
+  read("max_world", declaration.max_world);
+  read("loss_resolution", declaration.loss_resolution);
+  read("uniform_rows", declaration.uniform_rows);
+  read("empty_step", declaration.empty_step);
+  declaration.reduction = reduction_named(json.value("reduction", "token-mean"));
+  return declaration;
+}
+
+Status status_named(const std::string& name) {
+  static const std::map<std::string, Status> kStatuses{{"ok", Status::kCompleted},
+                                                       {"failed", Status::kFailed},
+                                                       {"hang", Status::kHung},
+                                                       {"unsupported", Status::kUnsupported},
+                                                       {"error", Status::kError}};
+  if (!kStatuses.contains(name)) throw ProtocolError("unknown status '" + name + "'");
+  return kStatuses.at(name);
+}
+
+std::string request(const char* op, Json fields = Json::object()) {
+  fields["protocol"] = kProtocolVersion;
+  fields["op"] = op;
+  return fields.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+}
+
+template <typename Decode>
+auto parse(std::string_view line, Decode decode) {
+  try {
+    return decode(Json::parse(line));
+  } catch (const Json::exception& error) {
+    throw ProtocolError(error.what());
+  }
+}
+
+void expect_loaded(const Json& reply) {
+  if (reply.at("protocol") != kProtocolVersion) {
+    throw ProtocolError("it speaks version " + reply.at("protocol").dump() + ", not " + std::to_string(kProtocolVersion));
+  }
+  if (reply.at("status") == "ok") return;
+  throw LoadError(reply.at("status") == "usage" ? LoadError::Cause::kUsage : LoadError::Cause::kEnvironment,
+                  reply.at("message"), reply.value("details", ""));
+}
+
+}  // namespace
+
+std::string case_to_json(const Case& c) { return Json(c).dump(); }
+
+Case case_from_json(std::string_view text) {
+  return parse(text, [](const Json& json) { return json.get<Case>(); });
+}
+
+std::string list_request() { return request("list"); }
+
+std::vector<CatalogueEntry> parse_list_reply(std::string_view line) {
+  return parse(line, [](const Json& reply) {
+    expect_loaded(reply);
+    std::vector<CatalogueEntry> entries;
+    for (const Json& entry : reply.at("subjects")) {
+      entries.push_back({entry.at("name"), entry.at("summary"), entry.at("versions"), entry.value("problem", "")});
+    }
+    return entries;
+  });
+}
+
+std::string load_request(const std::string& subject) { return request("load", {{"subject", subject}}); }
+
+LoadReply parse_load_reply(std::string_view line) {
+  return parse(line, [](const Json& reply) {
+    expect_loaded(reply);
+    LoadReply loaded;
+    loaded.versions = reply.value("versions", loaded.versions);
+    loaded.notes = reply.value("notes", loaded.notes);
+    for (const Json& variant : reply.at("variants")) loaded.variants.push_back(decode_declaration(variant));
+    return loaded;
+  });
+}
+
+std::string run_request(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options) {
+  return request("run", {{"variant", variant},
+                         {"case", c},
+                         {"weights", encode_weights(initial)},
+                         {"timeout", options.timeout.count()},
+                         {"fresh", options.fresh}});
+}
+
+Observation parse_run_reply(std::string_view line) {
+  return parse(line, [](const Json& reply) {
+    Observation observed{status_named(reply.at("status")), reply.value("message", ""), reply.value("details", "")};
+    if (observed.status != Status::kCompleted) return observed;
+    for (const Json& rank : reply.at("ranks")) {
+      std::vector<StepObservation>& steps = observed.ranks.emplace_back();
+      for (const Json& step : rank) steps.push_back(decode_step(step));
+    }
+    return observed;
+  });
+}
+
+RunRequest parse_run_request(std::string_view line) {
+  return parse(line, [](const Json& json) { return RunRequest{json.at("case"), decode_weights(json.at("weights"))}; });
+}
+
+std::string steps_to_json(const std::vector<StepObservation>& steps) {
+  Json json = Json::array();
+  for (const StepObservation& step : steps) {
+    json.push_back({{"loss", step.loss ? encode_number(*step.loss) : Json()}, {"weights", encode_weights(step.weights)}});
+  }
+  return json.dump();
+}
+
+}  // namespace isoloss::conformance

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "isoloss/conformance/subject.h"
+
+// The messages of the worker protocol, each one line of JSON. docs/protocol.md specifies them.
+namespace isoloss::conformance {
+
+inline constexpr int kProtocolVersion = 1;
+
+// A message that does not follow the protocol.
+class ProtocolError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// A subject that cannot be loaded. The message names the cause and the remedy.
+class LoadError : public std::runtime_error {
+ public:
+  enum class Cause : uint8_t { kUsage, kEnvironment };
+  LoadError(Cause cause, const std::string& message, std::string details = "")
+      : std::runtime_error(message), cause(cause), details(std::move(details)) {}
+
+  Cause cause;
+  std::string details;
+};
+
+struct CatalogueEntry {
+  std::string name;
+  std::string summary;
+  std::map<std::string, std::string> versions;
+  std::string problem;  // why it cannot run, with the remedy; empty if it can
+};
+
+struct LoadReply {
+  std::map<std::string, std::string> versions;
+  std::vector<std::string> notes;
+  std::vector<Declaration> variants;
+};
+
+std::string case_to_json(const Case& c);
+Case case_from_json(std::string_view text);
+
+std::string list_request();
+std::vector<CatalogueEntry> parse_list_reply(std::string_view line);
+
+std::string load_request(const std::string& subject);
+LoadReply parse_load_reply(std::string_view line);  // throws LoadError
+
+std::string run_request(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options);
+Observation parse_run_reply(std::string_view line);
+
+// The other end of `run`, for a rank that is written in C++.
+struct RunRequest {
+  Case c;
+  Weights initial;
+};
+RunRequest parse_run_request(std::string_view line);
+std::string steps_to_json(const std::vector<StepObservation>& steps);
+
+}  // namespace isoloss::conformance

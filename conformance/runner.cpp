@@ -1,0 +1,140 @@
+#include "isoloss/conformance/runner.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "isoloss/conformance/draw.h"
+#include "isoloss/conformance/investigation.h"
+#include "isoloss/conformance/lab.h"
+
+namespace isoloss::conformance {
+namespace {
+
+using reports::Verdict;
+
+// A subject that always runs out of time must not cost a time-out for every scenario.
+constexpr int kMostTimeouts = 4;
+
+struct Standing {
+  const Property* property;
+  reports::Result result;
+  bool settled = false;
+  std::string declined;  // the subject's reason, if it turned down a case
+
+  void settle(Verdict verdict, const std::string& message) {
+    result.verdict = verdict;
+    result.message = message;
+    settled = true;
+  }
+};
+
+Declaration with_limits(Declaration declaration, const Settings& settings) {
+  declaration.max_world = std::min(declaration.max_world, settings.max_world.value_or(declaration.default_world));
+  declaration.reduction = settings.reduction.value_or(declaration.reduction);
+  return declaration;
+}
+
+void record(Standing& standing, const Trial& trial, Investigation& investigation) {
+  reports::Result& result = standing.result;
+  if (trial.observed.status == Observation::Status::kUnsupported) {
+    standing.declined = trial.observed.message;
+    return;
+  }
+  if (trial.observed.status == Observation::Status::kError) {
+    result.details = trial.observed.details;
+    standing.settle(Verdict::kError, trial.observed.message);
+    return;
+  }
+  const Judgement judgement = judge(*standing.property, trial);
+  if (judgement.outcome == Judgement::Outcome::kInconclusive) {
+    ++result.discarded;
+    return;
+  }
+  ++result.cases;
+  if (judgement.fails()) {
+    investigation.explain(*standing.property, result);
+    standing.settled = true;
+  } else if (judgement.share_of_tolerance() * result.tolerance >= result.error) {
+    result.error = judgement.error;
+    result.tolerance = judgement.tolerance;
+  }
+}
+
+void run_scenario(const Scenario& scenario, Lab& lab, const Settings& settings, std::vector<Standing>& standings,
+                  const ShowProgress& show_progress) {
+  const std::string suite = scenario.name.substr(0, scenario.name.find('/'));
+  const auto show = [&](const std::string& detail) {
+    if (show_progress) show_progress(suite, fmt::format("{}: {}", scenario.name.substr(suite.size() + 1), detail));
+  };
+  const auto is_waiting = [&](const Standing& s) { return !s.settled && s.property->scenario.name == scenario.name; };
+
+  for (int index = 0; index < settings.cases && std::ranges::any_of(standings, is_waiting); ++index) {
+    if (lab.timeouts() >= kMostTimeouts) {
+      for (Standing& standing : standings) {
+        if (is_waiting(standing)) standing.settle(Verdict::kError, "not run, since the subject kept running out of time");
+      }
+      return;
+    }
+    show(fmt::format("case {} of {}", index + 1, settings.cases));
+    const Case c = generate([&] { return scenario.draw(lab.declaration()); }, settings.seed, scenario.name, index);
+    const Trial trial = lab.run(c);
+    Investigation investigation(lab, trial, settings.shrink_time, show);
+    for (Standing& standing : standings) {
+      if (!standing.settled && standing.property->scenario.covers(c)) record(standing, trial, investigation);
+    }
+  }
+}
+
+void conclude(Standing& standing) {
+  if (standing.settled) return;
+  if (standing.result.cases > 0) {
+    standing.settle(Verdict::kPass, "");
+  } else if (!standing.declined.empty()) {
+    standing.settle(Verdict::kUnsupported, standing.declined);
+  } else {
+    standing.settle(Verdict::kError, "no case could be judged: each was ill-conditioned or went wrong at an earlier step");
+  }
+}
+
+}  // namespace
+
+std::vector<const Property*> selected_properties(const Settings& settings) {
+  std::vector<const Property*> properties;
+  for (const Suite& suite : all_suites()) {
+    if (!settings.suites.empty() && std::ranges::count(settings.suites, suite.name) == 0) continue;
+    for (const Property& property : suite.properties) properties.push_back(&property);
+  }
+  return properties;
+}
+
+std::vector<reports::Result> check(Subject& subject, Oracle& oracle, const Settings& settings,
+                                   const ShowProgress& show_progress) {
+  Lab lab(subject, oracle, with_limits(subject.declaration(), settings), settings.timeout);
+  std::vector<Standing> standings;
+  for (const Property* property : selected_properties(settings)) {
+    standings.push_back({property,
+                         {.variant = lab.declaration().variant,
+                          .property = property->name,
+                          .reduction = name_of(lab.declaration().reduction)}});
+    if (const auto reason = property->scenario.lacks(lab.declaration())) {
+      standings.back().settle(Verdict::kUnsupported, *reason);
+    }
+  }
+
+  std::set<std::string> done;
+  for (const Standing& standing : standings) {
+    const Scenario& scenario = standing.property->scenario;
+    if (done.insert(scenario.name).second) run_scenario(scenario, lab, settings, standings, show_progress);
+  }
+
+  std::vector<reports::Result> results;
+  for (Standing& standing : standings) {
+    conclude(standing);
+    results.push_back(std::move(standing.result));
+  }
+  return results;
+}
+
+}  // namespace isoloss::conformance

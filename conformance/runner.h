@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "isoloss/conformance/oracle.h"
+#include "isoloss/conformance/property.h"
+#include "isoloss/conformance/subject.h"
+#include "isoloss/reports/report.h"
+
+namespace isoloss::conformance {
+
+struct Settings {
+  std::vector<std::string> suites;  // all of them if empty
+  uint64_t seed = 1;
+  int cases = 12;  // drawn for each scenario
+  Seconds timeout{60};
+  std::optional<int> max_world;
+  std::optional<Reduction> reduction;
+  Seconds shrink_time{5};  // for each failure
+};
+
+using ShowProgress = std::function<void(const std::string& suite, const std::string& detail)>;
+
+std::vector<const Property*> selected_properties(const Settings& settings);
+
+// Draws cases, runs them on the subject and judges them. Gives one result for each selected property, with the
+// subject's name left for the caller to fill in.
+std::vector<reports::Result> check(Subject& subject, Oracle& oracle, const Settings& settings,
+                                   const ShowProgress& show_progress = {});
+
+}  // namespace isoloss::conformance

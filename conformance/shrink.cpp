@@ -1,0 +1,162 @@
+#include "isoloss/conformance/shrink.h"
+
+#include <rapidcheck.h>
+
+#include <algorithm>
+
+namespace isoloss::conformance {
+namespace {
+
+// Collects edited copies of a case, leaving out those that an edit did not change and those that it has already.
+class Candidates {
+ public:
+  explicit Candidates(const Case& original) : original_(original) {}
+
+  void add(const std::function<void(Case&)>& edit) {
+    Case c = original_;
+    edit(c);
+    if (c != original_ && std::ranges::find(cases_, c) == cases_.end()) cases_.push_back(std::move(c));
+  }
+
+  // Editing all micro-batches alike is what keeps equal counts equal.
+  void add_to_all(const std::function<void(MicroBatch&)>& edit) {
+    add([&](Case& c) {
+      for (Step& step : c.steps) {
+        for (Window& window : step) std::ranges::for_each(window, edit);
+      }
+    });
+  }
+
+  void add_to_each(const std::function<void(MicroBatch&)>& edit) {
+    for (size_t s = 0; s < original_.steps.size(); ++s) {
+      for (size_t rank = 0; rank < original_.steps[s].size(); ++rank) {
+        for (size_t i = 0; i < original_.steps[s][rank].size(); ++i) add([&](Case& c) { edit(c.steps[s][rank][i]); });
+      }
+    }
+  }
+
+  std::vector<Case> take() { return std::move(cases_); }
+
+ private:
+  const Case& original_;
+  std::vector<Case> cases_;
+};
+
+struct Cut {
+  int begin;
+  int end;
+};
+
+// Ranges to remove from `size` items, none of them all: all but one or two at an end, halves, quarters, single items.
+std::vector<Cut> cuts(int size) {
+  std::vector<Cut> all;
+  for (const int kept : {1, 2}) {
+    if (kept < size) all.insert(all.end(), {{kept, size}, {0, size - kept}});
+  }
+  for (int length = size / 2; length > 0; length /= 2) {
+    for (int begin = 0; begin < size; begin += length) all.push_back({begin, std::min(size, begin + length)});
+  }
+  return all;
+}
+
+template <typename T>
+void remove(std::vector<T>& items, const Cut& cut) {
+  const int size = static_cast<int>(items.size());
+  items.erase(items.begin() + std::min(cut.begin, size), items.begin() + std::min(cut.end, size));
+}
+
+void remove_micro_batches(Case& c, const Cut& cut) {
+  c.accumulation_steps -= cut.end - cut.begin;
+  for (Step& step : c.steps) {
+    for (Window& window : step) {
+      const MicroBatch first = window.front();
+      remove(window, cut);
+      if (window.empty()) window.push_back(first);
+    }
+  }
+}
+
+void shrink_split(const Case& c, Candidates& candidates) {
+  for (const Cut& cut : cuts(static_cast<int>(c.steps.size()))) {
+    candidates.add([&](Case& next) { remove(next.steps, cut); });
+  }
+  for (const Cut& cut : cuts(c.world_size())) {
+    candidates.add([&](Case& next) {
+      for (Step& step : next.steps) remove(step, cut);
+    });
+  }
+  for (const Cut& cut : cuts(c.accumulation_steps)) candidates.add([&](Case& next) { remove_micro_batches(next, cut); });
+  if (has_short_window(c)) {
+    candidates.add([](Case& next) {
+      for (Window& window : next.steps.back()) window.resize(1);
+    });
+  }
+}
+
+// The micro-batch's first `count` targets as one sample without padding or prompt.
+MicroBatch plain_micro_batch(const MicroBatch& micro_batch, int count) {
+  const Sample& first = micro_batch.front();
+  const auto start = std::ranges::find(first.attention_mask, 1) - first.attention_mask.begin();
+  Sample plain{{first.input_ids[start]}, {start == 0 ? first.labels[0] : kNoTarget}, {1}};
+  const auto append = [&](int token, int label) {
+    plain.input_ids.push_back(token);
+    plain.labels.push_back(label);
+    plain.attention_mask.push_back(1);
+  };
+  for (const Sample& sample : micro_batch) {
+    for (int t = 1; t < sample.length() && plain.length() <= count; ++t) {
+      if (sample.labels[t] != kNoTarget) append(sample.input_ids[t], sample.labels[t]);
+    }
+  }
+  if (plain.length() == 1) append(plain.input_ids[0], kNoTarget);
+  return {plain};
+}
+
+// Keeps the rows, their left padding and their prompts, for a fault that needs them.
+void keep_targets(MicroBatch& micro_batch, int count) {
+  for (Sample& sample : micro_batch) {
+    int end = static_cast<int>(std::ranges::find(sample.attention_mask, 1) - sample.attention_mask.begin()) + 2;
+    for (int t = 1; t < sample.length(); ++t) {
+      if (sample.labels[t] == kNoTarget) continue;
+      if (count-- > 0) {
+        end = t + 1;
+      } else {
+        sample.labels[t] = kNoTarget;
+      }
+    }
+    sample.resize(std::min(end, sample.length()));
+  }
+}
+
+void keep_fullest_row(MicroBatch& micro_batch) {
+  micro_batch = {std::ranges::max(micro_batch, {}, &Sample::targets)};
+}
+
+void shrink_data(Candidates& candidates) {
+  candidates.add_to_all([](MicroBatch& batch) { batch = plain_micro_batch(batch, 1); });
+  candidates.add_to_all([](MicroBatch& batch) { batch = plain_micro_batch(batch, targets(batch)); });
+  candidates.add_to_all(keep_fullest_row);
+  for (const int count : {1, 2, 4}) candidates.add_to_all([&](MicroBatch& batch) { keep_targets(batch, count); });
+  for (const int count : {1, 2}) candidates.add_to_each([&](MicroBatch& batch) { keep_targets(batch, count); });
+  candidates.add_to_each([](MicroBatch& batch) { batch = plain_micro_batch(batch, targets(batch)); });
+  candidates.add_to_each(keep_fullest_row);
+  candidates.add_to_all([](MicroBatch& batch) { keep_targets(batch, std::max(1, targets(batch) - 1)); });
+  candidates.add_to_each([](MicroBatch& batch) { keep_targets(batch, std::max(1, targets(batch) - 1)); });
+}
+
+}  // namespace
+
+std::vector<Case> smaller_cases(const Case& c) {
+  Candidates candidates(c);
+  shrink_split(c, candidates);
+  candidates.add([](Case& next) { next.model.tied = false; });
+  shrink_data(candidates);
+  return candidates.take();
+}
+
+Case shrink(const Case& c, const std::function<bool(const Case&)>& still_fails) {
+  const auto tree = rc::shrinkable::shrinkRecur(c, [](const Case& parent) { return rc::seq::fromContainer(smaller_cases(parent)); });
+  return rc::shrinkable::findLocalMin(tree, still_fails).first;
+}
+
+}  // namespace isoloss::conformance

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <limits>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "isoloss/conformance/case.h"
+
+namespace isoloss::conformance {
+
+using Seconds = std::chrono::duration<double>;
+
+// Each parameter's values, flattened.
+using Weights = std::map<std::string, std::vector<double>>;
+
+// What a subject promises, and which cases it can be given.
+struct Declaration {
+  std::string variant;  // empty for a subject that has only one
+  Reduction reduction = Reduction::kTokenMean;
+  int max_world = std::numeric_limits<int>::max();
+  int default_world = 4;       // the largest world size tried unless the user asks for another
+  double loss_resolution = 0;  // the step to which the logged loss is rounded
+  bool uniform_rows = false;   // every micro-batch of a run must have the same number of samples
+  bool empty_step = false;     // a step without any target logs 0 and leaves the weights alone
+};
+
+// What one rank's user sees after one step.
+struct StepObservation {
+  std::optional<double> loss;
+  Weights weights;
+};
+
+struct Observation {
+  enum class Status : uint8_t {
+    kCompleted,
+    kFailed,       // the subject raised or died
+    kHung,         // the subject deadlocked or ran out of time
+    kUnsupported,  // the subject declined the case
+    kError,        // the case could not be run, through no fault of the subject
+  };
+
+  Status status = Status::kCompleted;
+  std::string message;  // one line, unless the case completed
+  std::string details;  // tracebacks and stacks
+  std::vector<std::vector<StepObservation>> ranks;
+};
+
+struct RunOptions {
+  Seconds timeout{30};
+  bool fresh = false;  // use processes that have run no other case
+};
+
+// Training code under test. The runner knows nothing else about any subject.
+class Subject {
+ public:
+  virtual ~Subject() = default;
+  virtual const Declaration& declaration() const = 0;
+  virtual Observation run(const Case& c, const Weights& initial, const RunOptions& options) = 0;
+};
+
+// A name on the command line, ready to run.
+struct LoadedSubject {
+  std::map<std::string, std::string> versions;
+  std::vector<std::string> notes;  // what the user should know about how it was run
+  std::vector<std::unique_ptr<Subject>> variants;
+};
+
+// Whether a subject that declares this may be given the case.
+bool admits(const Declaration& declaration, const Case& c);
+
+}  // namespace isoloss::conformance

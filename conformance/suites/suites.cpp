@@ -1,0 +1,10 @@
+#include "isoloss/conformance/suites/suites.h"
+
+namespace isoloss::conformance {
+
+const std::vector<Suite>& all_suites() {
+  static const std::vector<Suite> kSuites{accumulation_suite(), world_suite()};
+  return kSuites;
+}
+
+}  // namespace isoloss::conformance

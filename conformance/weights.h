@@ -1,0 +1,14 @@
+#pragma once
+
+#include "isoloss/conformance/subject.h"
+
+namespace isoloss::conformance {
+
+// Weights as one long vector. A rank may hold only some parameters, so each operation runs over those of `a`.
+double dot(const Weights& a, const Weights& b);
+double norm(const Weights& a);
+double distance(const Weights& a, const Weights& b);
+Weights scaled(Weights a, double factor);
+Weights plus(Weights a, const Weights& b, double factor_of_b = 1);
+
+}  // namespace isoloss::conformance

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "isoloss/conformance/protocol.h"
+#include "isoloss/conformance/subject.h"
+#include "isoloss/conformance/worker/process.h"
+
+namespace isoloss::conformance {
+
+// The runner's end of the worker protocol, for one subject. A worker that is lost is replaced for the next case.
+class Worker {
+ public:
+  Worker(std::vector<std::string> command, std::string subject)
+      : command_(std::move(command)), subject_(std::move(subject)) {}
+
+  // Starts the worker and has it import the subject. Throws LoadError. The variants must not outlive this object.
+  LoadedSubject load();
+  Observation run(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options);
+  void stop() { process_.reset(); }
+
+  // The end of what the worker and its ranks have printed.
+  const std::string& log() const { return log_; }
+
+ private:
+  LoadReply start();
+
+  std::vector<std::string> command_;
+  std::string subject_;
+  std::string log_;
+  std::unique_ptr<Process> process_;
+};
+
+// The named subjects that a worker knows. This imports no framework, so it is quick. Throws LoadError.
+std::vector<CatalogueEntry> list_subjects(const std::vector<std::string>& command);
+
+}  // namespace isoloss::conformance

@@ -1,0 +1,23 @@
+"""The same loss however you split the batch.
+
+A training loop under test needs nothing from this package; it is handed a `Case`. Importing it loads neither torch nor
+any compiled code.
+"""
+
+from typing import TYPE_CHECKING
+
+from isoloss.declaration import subject
+from isoloss.errors import SetupError, Unsupported
+
+if TYPE_CHECKING:
+    from isoloss.case import Case
+
+__all__ = ["Case", "SetupError", "Unsupported", "subject"]
+
+
+def __getattr__(name: str) -> object:
+    if name == "Case":
+        from isoloss.case import Case
+
+        return Case
+    raise AttributeError(f"module 'isoloss' has no attribute {name!r}")

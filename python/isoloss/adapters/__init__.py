@@ -1,0 +1,16 @@
+"""The built-in subjects. Each module has a `train(case)` that uses only the API that users get."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    module: str
+    summary: str
+    packages: tuple[str, ...] = ()  # besides torch
+
+
+ADAPTERS = {
+    "ddp": Adapter("ddp", "PyTorch DistributedDataParallel"),
+    "hf-trainer": Adapter("hf_trainer", "Hugging Face Trainer", ("transformers", "accelerate")),
+}

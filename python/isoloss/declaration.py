@@ -1,0 +1,62 @@
+"""What a subject promises, and which cases it can be given."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+Loop = Callable[..., object]
+LoopT = TypeVar("LoopT", bound=Loop)
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    variant: str = ""
+    reduction: Literal["token-mean", "batch-mean"] = "token-mean"
+    model: Literal["plain", "hf"] = "plain"
+    max_world: int | None = None
+    loss_resolution: float = 0.0
+    uniform_rows: bool = False
+    empty_step: bool = False
+
+    def __post_init__(self) -> None:
+        _require_choice("reduction", self.reduction, ("token-mean", "batch-mean"))
+        _require_choice("model", self.model, ("plain", "hf"))
+        if self.max_world is not None and not (type(self.max_world) is int and self.max_world >= 1):
+            raise ValueError(f"isoloss.subject: max_world must be a whole number from 1, but is {self.max_world!r}")
+        if not (isinstance(self.loss_resolution, int | float) and 0 <= self.loss_resolution < 1):
+            raise ValueError(f"isoloss.subject: loss_resolution must be in [0, 1), but is {self.loss_resolution!r}")
+        for field in dataclasses.fields(self):
+            if field.type is bool and not isinstance(getattr(self, field.name), bool):
+                raise ValueError(f"isoloss.subject: {field.name} must be True or False")
+
+
+def _require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"isoloss.subject: {name} must be one of {', '.join(choices)}, but is {value!r}")
+
+
+def subject(*bare: Loop, **declared: Any) -> Callable[[LoopT], LoopT]:
+    """Declares what a training loop promises and supports. docs/your-loop.md lists the keywords.
+
+    Stack the decorator, with a different `variant` each time, to check one loop in several ways.
+    """
+    if bare:
+        raise TypeError("isoloss.subject: write @isoloss.subject(...), with parentheses and keywords only")
+    known = [field.name for field in dataclasses.fields(Declaration)]
+    for name in declared:
+        if name not in known:
+            raise TypeError(f"isoloss.subject: unknown keyword {name!r}; it takes {', '.join(known)}")
+    declaration = Declaration(**declared)
+
+    def declare(loop: LoopT) -> LoopT:
+        others = getattr(loop, "__isoloss__", ())
+        if any(other.variant == declaration.variant for other in others):
+            raise ValueError(f"isoloss.subject: each use on one function needs its own variant={declaration.variant!r}")
+        loop.__isoloss__ = (declaration, *others)  # type: ignore[attr-defined]
+        return loop
+
+    return declare
+
+
+def declarations_of(loop: Loop) -> tuple[Declaration, ...]:
+    return getattr(loop, "__isoloss__", (Declaration(),))

@@ -1,0 +1,1 @@
+"""The Python worker: imports a subject once, forks its ranks, and answers the runner (docs/protocol.md)."""

@@ -1,0 +1,195 @@
+"""Forks a group of ranks for each world size, and watches over each case."""
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from isoloss.worker import stalls
+from isoloss.worker.loading import Subject
+from isoloss.worker.tracebacks import clipped
+
+Reply = dict[str, Any]
+
+_START_SECONDS = 60.0
+_POLL_SECONDS = 0.05
+# How long all remaining ranks must sleep in communication before that counts as a deadlock, and the same once the
+# case is lost anyway because a rank has raised.
+_DEADLOCK_SECONDS = 1.0
+_STRANDED_SECONDS = 0.3
+_MOST_IDLE_RANKS = 16
+
+
+class RunnerGone(Exception):
+    pass
+
+
+def _ranks(numbers: list[int]) -> str:
+    return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(map(str, numbers))}"
+
+
+class Group:
+    def __init__(self, subject: Subject, world_size: int, scratch: Path, runner: socket.socket) -> None:
+        self.folder = Path(tempfile.mkdtemp(dir=scratch))
+        self.runner = runner
+        self.pids: list[int] = []
+        self.pipes: list[Connection] = []
+        for rank in range(world_size):
+            ours, theirs = multiprocessing.Pipe()
+            pid = os.fork()
+            if pid == 0:
+                try:
+                    os.close(runner.fileno())
+                    importlib.import_module("isoloss.worker.rank").main(subject, rank, world_size, self.folder, theirs)
+                except BaseException:
+                    traceback.print_exc()
+                finally:
+                    os._exit(1)
+            theirs.close()
+            self.pids.append(pid)
+            self.pipes.append(ours)
+
+    def close(self) -> None:
+        for pid in self.pids:
+            os.kill(pid, signal.SIGKILL)
+        for pid, pipe in zip(self.pids, self.pipes, strict=True):
+            os.waitpid(pid, 0)
+            pipe.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def run(self, request: Reply) -> tuple[dict[int, Reply], bool]:
+        shutil.rmtree(self.folder / "case", ignore_errors=True)
+        (self.folder / "case").mkdir(exist_ok=True)
+        for pipe in self.pipes:
+            with contextlib.suppress(OSError):  # A rank that has died is noticed below.
+                pipe.send(request)
+        return self.collect(request["timeout"])
+
+    def stack(self, rank: int) -> list[str]:
+        return stalls.stack(self.pids[rank], self.folder, rank)
+
+    def _death(self, rank: int) -> Reply | None:
+        # The rank is left unreaped, so that close() cannot kill a stranger with the same id.
+        ended = os.waitid(os.P_PID, self.pids[rank], os.WEXITED | os.WNOWAIT | os.WNOHANG)
+        if ended is None:
+            return None
+        if ended.si_code == os.CLD_EXITED:
+            return {"status": "failed", "message": f"exited with status {ended.si_status}", "died": True}
+        cause = f"signal {ended.si_status} ({signal.strsignal(ended.si_status)})"
+        return {"status": "failed", "message": f"was killed by {cause}", "died": True}
+
+    def _poll(self, rank: int) -> Reply | None:
+        with contextlib.suppress(EOFError, OSError):
+            if self.pipes[rank].poll():
+                reply: Reply = self.pipes[rank].recv()
+                return reply
+        return self._death(rank)
+
+    def collect(self, timeout: float) -> tuple[dict[int, Reply], bool]:
+        """The replies in the order of their coming, and whether the ranks that gave none are deadlocked."""
+        replies: dict[int, Reply] = {}
+        deadline = time.monotonic() + timeout
+        marks: list[str | None] = []
+        asleep_since = time.monotonic()
+        while waiting := [rank for rank in range(len(self.pids)) if rank not in replies]:
+            ready = wait([self.runner, *(self.pipes[rank] for rank in waiting)], _POLL_SECONDS)
+            if self.runner in ready:
+                raise RunnerGone
+            arrived = {rank: reply for rank in waiting if (reply := self._poll(rank)) is not None}
+            replies |= arrived
+            now = time.monotonic()
+            if arrived:
+                continue
+            if now > deadline:
+                break
+            previous, marks = marks, [stalls.sleep_mark(self.pids[rank]) for rank in waiting]
+            is_lost = any(reply["status"] != "ok" for reply in replies.values())
+            if None in marks or marks != previous:
+                asleep_since = now
+            elif now - asleep_since > (_STRANDED_SECONDS if is_lost else _DEADLOCK_SECONDS):
+                if is_lost or all(stalls.is_communicating(self.stack(rank)) for rank in waiting):
+                    return replies, True
+        return replies, False
+
+
+def _outcome(group: Group, replies: dict[int, Reply], deadlocked: bool, timeout: float) -> Reply:
+    everyone = range(len(group.pids))
+    waiting = [rank for rank in everyone if rank not in replies]
+    # A death comes first, since it makes the other ranks raise.
+    bad = sorted((rank for rank in replies if replies[rank]["status"] != "ok"), key=lambda r: "died" not in replies[r])
+    if not bad and not waiting:
+        return {"status": "ok", "ranks": [replies[rank]["steps"] for rank in everyone]}
+
+    if bad:
+        first = replies[bad[0]]
+        first_rank = min(rank for rank in bad if replies[rank]["message"] == first["message"])
+        message = first["message"]
+        if first["status"] == "failed":
+            message = f"rank {first_rank} {message}" + (f"; that left {_ranks(waiting)} waiting" if waiting else "")
+        return {"status": first["status"], "message": message, "details": replies[first_rank].get("details", "")}
+
+    message = f"deadlock: {_ranks(waiting)} will wait for ever" if deadlocked else f"no result within {timeout:g} s"
+    stacks = [
+        f"Rank {rank} has finished." if rank in replies else "\n".join([f"Rank {rank} is at:", *group.stack(rank)[::-1]])
+        for rank in everyone
+    ]
+    return {"status": "hang", "message": message, "details": "\n".join(map(clipped, stacks))}
+
+
+class Groups:
+    """The live groups of one variant, by world size. Variants share none, since frameworks keep global state."""
+
+    def __init__(self, subject: Subject, scratch: Path, runner: socket.socket) -> None:
+        self.subject = subject
+        self.scratch = scratch
+        self.runner = runner
+        self.variant = ""
+        self.groups: dict[int, Group] = {}
+
+    def run(self, request: Reply) -> Reply:
+        world_size = request["case"]["world_size"]
+        for size in list(self.groups):
+            is_crowded = world_size not in self.groups and sum(self.groups) + world_size > _MOST_IDLE_RANKS
+            if request["variant"] != self.variant or is_crowded or (request["fresh"] and size == world_size):
+                self.groups.pop(size).close()
+        self.variant = request["variant"]
+
+        group = self.groups.pop(world_size, None) or self._start(world_size)
+        if group is None:
+            return {"status": "error", "message": f"could not start {world_size} ranks over Gloo; see the worker's log"}
+        replies, deadlocked = group.run(request)
+        outcome = _outcome(group, replies, deadlocked, request["timeout"])
+        if outcome["status"] == "ok" and not any(reply["spent"] for reply in replies.values()):
+            self.groups[world_size] = group
+        else:
+            group.close()
+        self._preload(replies.get(0, {}).get("imported", []))
+        return outcome
+
+    def _start(self, world_size: int) -> Group | None:
+        group = Group(self.subject, world_size, self.scratch, self.runner)
+        replies, _ = group.collect(_START_SECONDS)
+        if [reply["status"] for reply in replies.values()] == ["ok"] * world_size:
+            return group
+        group.close()
+        return None
+
+    def _preload(self, modules: list[str]) -> None:
+        """Frameworks import much of themselves on first use. Doing that here saves every later rank the seconds."""
+        for name in modules:
+            if name.partition(".")[0] in self.subject.versions and name not in sys.modules:
+                with contextlib.suppress(Exception):
+                    importlib.import_module(name)
+        if modules:
+            gc.freeze()

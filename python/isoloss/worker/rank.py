@@ -1,0 +1,87 @@
+"""The life of one forked rank: join the group, then run cases until told to stop."""
+
+import ctypes
+import datetime
+import faulthandler
+import inspect
+import os
+import random
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from isoloss.case import Case
+from isoloss.errors import SetupError, Unsupported
+from isoloss.worker.loading import Subject
+from isoloss.worker.stalls import STACK_SIGNAL, stack_file
+from isoloss.worker.tracebacks import one_line, subject_traceback
+
+_PR_SET_PDEATHSIG = 1
+# Some frameworks leak groups, with their sockets and threads, in every case.
+_MOST_DESCRIPTORS = 400
+_MOST_CASES = 1000
+
+
+def _join(rank: int, world_size: int, folder: Path) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL, os.open(stack_file(folder, rank), os.O_WRONLY | os.O_CREAT), all_threads=False)
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(world_size),
+        LOCAL_WORLD_SIZE=str(world_size),
+        # Frameworks look for these, though nothing listens there: the ranks meet through a file.
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT="0",
+    )
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "store"), world_size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=datetime.timedelta(days=30))
+
+
+def _is_setup_problem(error: BaseException, subject: Subject) -> bool:
+    if isinstance(error, SetupError | ImportError):
+        return True
+    # An adapter that calls what its framework no longer has is no finding about the framework.
+    raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+    is_misuse = isinstance(error, TypeError | AttributeError | KeyError)
+    return subject.is_adapter and is_misuse and raised_in == inspect.getsourcefile(subject.loop)
+
+
+def _run(subject: Subject, request: dict[str, Any], rank: int, folder: Path) -> dict[str, Any]:
+    case = Case(request, subject.variants[request["variant"]], rank, folder / "case")
+    random.seed(0)
+    torch.default_generator.manual_seed(0)
+    try:
+        subject.loop(case)
+    except Unsupported as reason:
+        return {"status": "unsupported", "message": str(reason)}
+    except BaseException as error:
+        details = subject_traceback(error)
+        if not _is_setup_problem(error, subject):
+            return {"status": "failed", "message": f"raised {one_line(error)}", "details": details}
+        versions = ", ".join(f"{package} {version}" for package, version in subject.versions.items())
+        message = str(error) if isinstance(error, SetupError) else f"{one_line(error)} (with {versions})"
+        return {"status": "error", "message": message, "details": details}
+    return {"status": "ok", "steps": case._reported}
+
+
+def main(subject: Subject, rank: int, world_size: int, folder: Path, supervisor: Connection) -> None:
+    inherited = set(sys.modules)
+    _join(rank, world_size, folder)
+    supervisor.send({"status": "ok"})
+    for number in range(1, _MOST_CASES + 1):
+        reply = _run(subject, supervisor.recv(), rank, folder)
+        is_leaking = len(os.listdir("/proc/self/fd")) > _MOST_DESCRIPTORS
+        reply["spent"] = number == _MOST_CASES or is_leaking or not dist.is_initialized()
+        reply["imported"] = [name for name in sys.modules if name not in inherited] if number == 1 else []
+        sys.stdout.flush()
+        supervisor.send(reply)
+    supervisor.recv()  # Leaving now would break the other ranks' last collective.

@@ -1,0 +1,24 @@
+"""A subject's exception, as text."""
+
+import traceback
+from pathlib import Path
+
+_WORKER = str(Path(__file__).parent)
+_LONGEST = 8000
+
+
+def clipped(text: str) -> str:
+    return text if len(text) <= _LONGEST else text[: _LONGEST // 2] + "\n[...]\n" + text[-_LONGEST // 2 :]
+
+
+def one_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def subject_traceback(error: BaseException) -> str:
+    """The traceback from the subject's first frame on."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_WORKER):
+        frames = frames.tb_next
+    return clipped("".join(traceback.format_exception(type(error), error, frames)))

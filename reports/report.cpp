@@ -1,0 +1,20 @@
+#include "isoloss/reports/report.h"
+
+#include <algorithm>
+#include <array>
+
+namespace isoloss::reports {
+
+const char* name_of(Verdict verdict) {
+  constexpr std::array kNames{"pass", "fail", "hang", "error", "unsupported"};
+  return kNames.at(static_cast<size_t>(verdict));
+}
+
+ExitStatus exit_status(const Report& report) {
+  const auto any = [&](auto predicate) { return std::ranges::any_of(report.results, predicate); };
+  if (any([](const Result& result) { return is_finding(result.verdict); })) return kFinding;
+  if (any([](const Result& result) { return result.verdict == Verdict::kError; })) return kNotChecked;
+  return any([](const Result& result) { return result.verdict == Verdict::kPass; }) ? kNothingUnexpected : kNotChecked;
+}
+
+}  // namespace isoloss::reports

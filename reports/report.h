@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace isoloss::reports {
+
+enum class Verdict : uint8_t { kPass, kFail, kHang, kError, kUnsupported };
+
+const char* name_of(Verdict verdict);
+
+inline bool is_finding(Verdict verdict) { return verdict == Verdict::kFail || verdict == Verdict::kHang; }
+
+struct Counterexample {
+  std::string summary;    // the case in words
+  std::string case_json;  // the case as the worker protocol spells it
+  int step = 0;           // the first one that went wrong, from 0
+  std::optional<double> expected;
+  std::optional<double> observed;
+};
+
+struct Diagnosis {
+  std::optional<std::string> fault;
+  std::string message;
+};
+
+// The verdict on one property of one variant of a subject.
+struct Result {
+  std::string subject;
+  std::string variant;
+  std::string property;
+  std::string reduction;
+  Verdict verdict = Verdict::kError;
+  int cases = 0;      // judged
+  int discarded = 0;  // run, but without a trustworthy answer to compare with
+  // Of the comparison that failed, or else of the one that came nearest to failing.
+  double error = 0;
+  double tolerance = 0;
+  std::string message;  // what went wrong, or why nothing was judged
+  std::string details;  // tracebacks and stacks
+  std::optional<Counterexample> counterexample;
+  std::optional<std::string> repro;
+  std::optional<Diagnosis> diagnosis;
+};
+
+struct SubjectInfo {
+  std::string name;
+  std::map<std::string, std::string> versions;
+  std::vector<std::string> notes;
+  std::optional<std::string> log;  // the file with what its workers printed
+};
+
+struct Report {
+  uint64_t seed = 0;
+  std::map<std::string, std::string> environment;
+  std::vector<SubjectInfo> subjects;
+  std::vector<Result> results;
+};
+
+enum ExitStatus : uint8_t { kNothingUnexpected = 0, kFinding = 1, kWrongUsage = 2, kNotChecked = 3 };
+
+ExitStatus exit_status(const Report& report);
+
+}  // namespace isoloss::reports

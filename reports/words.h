@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace isoloss::reports {
+
+// "1 rank", "2 ranks". The plural is the singular with an s unless given.
+std::string counted(size_t count, std::string_view singular, std::string_view plural = {});
+
+// "a", "a and b", "a, b and c".
+std::string listed(const std::vector<std::string>& items);
+
+// The text with control characters other than line feeds spelled out, so that a subject's words cannot drive the
+// terminal.
+std::string printable(std::string_view text);
+
+}  // namespace isoloss::reports
