@@ -76,6 +76,7 @@ class Check {
     reports::SubjectInfo info{.name = subject.name};
     std::vector<Result> results;
     if (subject.loaded) {
+      keep_variants(subject, arguments_.variants);
       info.versions = subject.loaded->versions;
       info.notes = subject.loaded->notes;
       print(reports::subject_text(info, style_));
@@ -84,7 +85,8 @@ class Check {
       }
     } else if (subject.error) {
       for (const conformance::Property* property : conformance::selected_properties(arguments_.settings)) {
-        results.push_back({.property = property->name, .message = subject.error->what(), .details = subject.error->details});
+        results.push_back(
+            {.property = property->name, .message = subject.error->what(), .details = subject.error->details});
       }
     }
     subject.worker->stop();
@@ -101,8 +103,8 @@ class Check {
   std::vector<Result> check_variant(const std::string& name, conformance::Subject& variant) {
     const std::string& label = variant.declaration().variant;
     const std::string title = label.empty() ? name : fmt::format("{} [{}]", name, label);
-    std::vector<Result> results =
-        conformance::check(variant, oracle_, arguments_.settings, [&](const std::string& suite, const std::string& detail) {
+    std::vector<Result> results = conformance::check(
+        variant, oracle_, arguments_.settings, [&](const std::string& suite, const std::string& detail) {
           progress_.show(fmt::format("checking {}: {}", title, suite), detail);
         });
     print(reports::verdicts_text(results, style_));

@@ -11,6 +11,7 @@ namespace isoloss::cli {
 struct CheckArguments {
   std::vector<std::string> subjects;
   conformance::Settings settings;
+  std::vector<std::string> variants;  // all of them if empty
   std::string python;
   std::string json;
   std::string out;  // empty for the default, which is written only when something is wrong

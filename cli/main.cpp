@@ -39,22 +39,31 @@ void add_check_options(CLI::App& check, CheckArguments& arguments) {
   check.add_option("--suite", settings.suites, "Run only this suite; may be repeated")
       ->type_name("NAME")
       ->allow_extra_args(false);
-  add_number<uint64_t>(check, "--seed", 0, UINT64_MAX, [&](uint64_t seed) { settings.seed = seed; },
-                       fmt::format("Seed of the cases (default: {})", settings.seed));
-  add_number<int>(check, "--cases", 1, 100'000'000, [&](int cases) { settings.cases = cases; },
-                  fmt::format("Cases drawn for each property (default: {})", settings.cases));
-  add_number<double>(check, "--timeout", 0.001, 1e6, [&](double limit) { settings.timeout = conformance::Seconds(limit); },
-                     fmt::format("Time limit for one case (default: {:g})", settings.timeout.count()))
+  check.add_option("--variant", arguments.variants, "Run only this variant of the subject; may be repeated")
+      ->type_name("NAME")
+      ->allow_extra_args(false);
+  add_number<uint64_t>(
+      check, "--seed", 0, UINT64_MAX, [&](uint64_t seed) { settings.seed = seed; },
+      fmt::format("Seed of the cases (default: {})", settings.seed));
+  add_number<int>(
+      check, "--cases", 1, 100'000'000, [&](int cases) { settings.cases = cases; },
+      fmt::format("Cases drawn for each property (default: {})", settings.cases));
+  add_number<double>(
+      check, "--timeout", 0.001, 1e6, [&](double limit) { settings.timeout = conformance::Seconds(limit); },
+      fmt::format("Time limit for one case (default: {:g})", settings.timeout.count()))
       ->type_name("SECONDS");
-  add_number<int>(check, "--max-world", 1, 256, [&](int size) { settings.max_world = size; },
-                  "Largest world size (default: 4 processes, or 8 threads)");
+  add_number<int>(
+      check, "--max-world", 1, 256, [&](int size) { settings.max_world = size; },
+      "Largest world size (default: 4 processes, or 8 threads)");
   const auto set_reduction = [&](const std::string& name) {
     if (name != "token-mean" && name != "batch-mean") {
       throw UsageError(fmt::format("--reduction: give token-mean or batch-mean, not '{}'", name));
     }
     settings.reduction = name == "token-mean" ? Reduction::kTokenMean : Reduction::kBatchMean;
   };
-  check.add_option_function<std::string>("--reduction", set_reduction, "Judge by this rule, whatever the subject declares")
+  check
+      .add_option_function<std::string>("--reduction", set_reduction,
+                                        "Judge by this rule, whatever the subject declares")
       ->type_name("token-mean|batch-mean");
   add_python(check, arguments.python);
   check.add_option("--json", arguments.json, "Write the report to this file")->type_name("FILE");

@@ -17,7 +17,8 @@ namespace fs = std::filesystem;
 // The `isoloss` launcher sets these.
 std::string from_launcher(const char* variable) {
   const char* value = std::getenv(variable);
-  if (value == nullptr) throw UsageError("start this program through scripts/run or the `isoloss` command, not directly");
+  if (value == nullptr)
+    throw UsageError("start this program through scripts/run or the `isoloss` command, not directly");
   return value;
 }
 
@@ -38,7 +39,8 @@ std::string interpreter(const std::string& python) {
     // Not resolved: a virtual environment is found from the link's own place.
     if (fs::is_regular_file(path, ignored) && ::access(path.c_str(), X_OK) == 0) return fs::absolute(path);
   }
-  throw UsageError(fmt::format("--python: there is no Python at '{}'; give an interpreter or an environment's folder", python));
+  throw UsageError(
+      fmt::format("--python: there is no Python at '{}'; give an interpreter or an environment's folder", python));
 }
 
 }  // namespace

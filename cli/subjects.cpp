@@ -27,7 +27,8 @@ void require_file(const std::string& name) {
   }
   std::error_code ignored;
   if (!std::filesystem::is_regular_file(name.substr(0, colon), ignored)) {
-    throw UsageError(fmt::format("there is no file '{}'; give its path from the current folder", name.substr(0, colon)));
+    throw UsageError(
+        fmt::format("there is no file '{}'; give its path from the current folder", name.substr(0, colon)));
   }
 }
 
@@ -36,13 +37,15 @@ const CatalogueEntry& entry_named(const std::vector<CatalogueEntry>& known, cons
   if (entry != known.end()) return *entry;
   std::vector<std::string> names;
   std::ranges::transform(known, std::back_inserter(names), &CatalogueEntry::name);
-  throw UsageError(fmt::format("unknown subject '{}'; give FILE.py:FUNCTION or one of {}", name, fmt::join(names, ", ")));
+  throw UsageError(
+      fmt::format("unknown subject '{}'; give FILE.py:FUNCTION or one of {}", name, fmt::join(names, ", ")));
 }
 
 void give_up(NamedSubject& subject, const LoadError& error, reports::Progress& progress) {
   if (error.cause == LoadError::Cause::kUsage) throw UsageError(error.what());
   progress.clear();
-  fmt::print(stderr, "{}", reports::printable(fmt::format("isoloss: {}: {}\n{}", subject.name, error.what(), error.details)));
+  fmt::print(stderr, "{}",
+             reports::printable(fmt::format("isoloss: {}: {}\n{}", subject.name, error.what(), error.details)));
   subject.error = error;
 }
 
@@ -51,7 +54,8 @@ void give_up(NamedSubject& subject, const LoadError& error, reports::Progress& p
 std::vector<CatalogueEntry> catalogue(const std::string& python) {
   try {
     std::vector<CatalogueEntry> entries = conformance::list_subjects(python_worker(python));
-    entries.insert(entries.begin(), {kEngine, "isoloss's own reference engine", subjects::load_in_process_engine().versions});
+    entries.insert(entries.begin(),
+                   {kEngine, "isoloss's own reference engine", subjects::load_in_process_engine().versions});
     return entries;
   } catch (const LoadError& error) {
     throw UsageError(fmt::format("{} cannot run a worker ({}); give --python an environment with Python 3.10 or later",
@@ -72,7 +76,8 @@ std::vector<NamedSubject> find_subjects(const std::vector<std::string>& names, c
   std::vector<NamedSubject> found;
   for (const std::string& name : names) {
     if (std::ranges::count(found, name, &NamedSubject::name) > 0) continue;
-    NamedSubject& subject = found.emplace_back(name, std::make_unique<conformance::Worker>(python_worker(python), name));
+    NamedSubject& subject =
+        found.emplace_back(name, std::make_unique<conformance::Worker>(python_worker(python), name));
     if (is_function(name)) {
       load(subject, progress);
     } else if (const std::string& problem = entry_named(known, name).problem; !problem.empty()) {
@@ -80,6 +85,19 @@ std::vector<NamedSubject> find_subjects(const std::vector<std::string>& names, c
     }
   }
   return found;
+}
+
+void keep_variants(NamedSubject& subject, const std::vector<std::string>& names) {
+  if (names.empty()) return;
+  std::vector<std::string> known;
+  for (const auto& variant : subject.loaded->variants) known.push_back(variant->declaration().variant);
+  for (const std::string& name : names) {
+    if (std::ranges::count(known, name) > 0) continue;
+    throw UsageError(fmt::format("--variant: {} has no variant '{}'; {}", subject.name, name,
+                                 known.front().empty() ? "leave the flag out" : "it has " + reports::listed(known)));
+  }
+  std::erase_if(subject.loaded->variants,
+                [&](const auto& variant) { return std::ranges::count(names, variant->declaration().variant) == 0; });
 }
 
 void load(NamedSubject& subject, reports::Progress& progress) {

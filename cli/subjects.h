@@ -26,6 +26,9 @@ std::vector<NamedSubject> find_subjects(const std::vector<std::string>& names, c
 // Loads the subject unless that has been tried.
 void load(NamedSubject& subject, reports::Progress& progress);
 
+// Drops the variants of a loaded subject that are not named, unless none is. Throws UsageError.
+void keep_variants(NamedSubject& subject, const std::vector<std::string>& names);
+
 std::vector<conformance::CatalogueEntry> catalogue(const std::string& python);
 
 }  // namespace isoloss::cli

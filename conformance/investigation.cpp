@@ -63,7 +63,8 @@ void Investigation::explain(const Property& property, reports::Result& result) {
     result.message += "; but not in fresh processes, so the subject is not deterministic or keeps state between cases";
     return;
   }
-  result.verdict = trial->observed.status == Observation::Status::kHung ? reports::Verdict::kHang : reports::Verdict::kFail;
+  result.verdict =
+      trial->observed.status == Observation::Status::kHung ? reports::Verdict::kHang : reports::Verdict::kFail;
   result.diagnosis = {.message = judgement.message};
 }
 

@@ -28,14 +28,17 @@ std::string on_rank(const Trial& trial, size_t rank) {
   return trial.observed.ranks.size() > 1 ? fmt::format(" on rank {}", rank) : "";
 }
 
-// Judges the first `steps` steps. A case with later ones can fail, but it cannot pass.
-Judgement judge_steps(const Trial& trial, size_t steps, const std::function<Judgement(size_t step)>& judge_step) {
+using JudgeStep = std::function<Judgement(size_t step)>;
+
+// Every rank must have reported `due` steps, of which the first `steps` are judged. A case with later ones can fail,
+// but it cannot pass.
+Judgement judge_steps(const Trial& trial, size_t due, size_t steps, const JudgeStep& judge_step) {
   for (size_t rank = 0; rank < trial.observed.ranks.size(); ++rank) {
     const size_t reported = trial.observed.ranks[rank].size();
-    if (reported != trial.c.steps.size()) {
+    if (reported != due) {
       return {.outcome = Outcome::kFails,
               .message = fmt::format("{} reported{}, expected {}", reports::counted(reported, "step"),
-                                     on_rank(trial, rank), trial.c.steps.size())};
+                                     on_rank(trial, rank), due)};
     }
   }
   Judgement worst;
@@ -65,7 +68,7 @@ std::string describe_update(const Weights& update, const Expected& want) {
 }  // namespace
 
 Judgement judge_loss(const Trial& trial) {
-  return judge_steps(trial, trial.expected.size(), [&](size_t step) -> Judgement {
+  return judge_steps(trial, trial.c.steps.size(), trial.expected.size(), [&](size_t step) -> Judgement {
     const Expected& want = trial.expected[step];
     const std::optional<double> got = trial.observed.ranks.front()[step].loss;
     if (!got) return {.outcome = Outcome::kFails, .message = "no loss was reported", .expected = want.loss};
@@ -78,7 +81,7 @@ Judgement judge_loss(const Trial& trial) {
 }
 
 Judgement judge_update(const Trial& trial) {
-  return judge_steps(trial, trial.expected.size(), [&](size_t step) {
+  return judge_steps(trial, trial.c.steps.size(), trial.expected.size(), [&](size_t step) {
     const Expected& want = trial.expected[step];
     Judgement worst;
     for (size_t rank = 0; rank < trial.observed.ranks.size(); ++rank) {
@@ -96,14 +99,16 @@ Judgement judge_update(const Trial& trial) {
 }
 
 Judgement judge_replicas(const Trial& trial) {
-  return judge_steps(trial, trial.c.steps.size(), [&](size_t step) {
+  // Ranks that all miss a step still agree.
+  const size_t reported = trial.observed.ranks.front().size();
+  return judge_steps(trial, reported, reported, [&](size_t step) {
     const Weights& first = trial.observed.ranks.front()[step].weights;
     Judgement worst;
     for (size_t rank = 1; rank < trial.observed.ranks.size(); ++rank) {
       const double apart = distance(trial.observed.ranks[rank][step].weights, first);
-      const std::string message =
-          std::isfinite(apart) ? fmt::format("the weights of ranks 0 and {} lie {:.3g} apart", rank, apart)
-                               : "the weights are not finite";
+      const std::string message = std::isfinite(apart)
+                                      ? fmt::format("the weights of ranks 0 and {} lie {:.3g} apart", rank, apart)
+                                      : "the weights are not finite";
       keep_worse(worst, compared({.message = message, .error = apart, .tolerance = rounding_of(first)}));
     }
     return worst;

@@ -118,7 +118,8 @@ auto parse(std::string_view line, Decode decode) {
 
 void expect_loaded(const Json& reply) {
   if (reply.at("protocol") != kProtocolVersion) {
-    throw ProtocolError("it speaks version " + reply.at("protocol").dump() + ", not " + std::to_string(kProtocolVersion));
+    throw ProtocolError("it speaks version " + reply.at("protocol").dump() + ", not " +
+                        std::to_string(kProtocolVersion));
   }
   if (reply.at("status") == "ok") return;
   throw LoadError(reply.at("status") == "usage" ? LoadError::Cause::kUsage : LoadError::Cause::kEnvironment,
@@ -186,7 +187,8 @@ RunRequest parse_run_request(std::string_view line) {
 std::string steps_to_json(const std::vector<StepObservation>& steps) {
   Json json = Json::array();
   for (const StepObservation& step : steps) {
-    json.push_back({{"loss", step.loss ? encode_number(*step.loss) : Json()}, {"weights", encode_weights(step.weights)}});
+    json.push_back(
+        {{"loss", step.loss ? encode_number(*step.loss) : Json()}, {"weights", encode_weights(step.weights)}});
   }
   return json.dump();
 }

@@ -73,7 +73,8 @@ void run_scenario(const Scenario& scenario, Lab& lab, const Settings& settings, 
   for (int index = 0; index < settings.cases && std::ranges::any_of(standings, is_waiting); ++index) {
     if (lab.timeouts() >= kMostTimeouts) {
       for (Standing& standing : standings) {
-        if (is_waiting(standing)) standing.settle(Verdict::kError, "not run, since the subject kept running out of time");
+        if (is_waiting(standing))
+          standing.settle(Verdict::kError, "not run, since the subject kept running out of time");
       }
       return;
     }
@@ -94,7 +95,8 @@ void conclude(Standing& standing) {
   } else if (!standing.declined.empty()) {
     standing.settle(Verdict::kUnsupported, standing.declined);
   } else {
-    standing.settle(Verdict::kError, "no case could be judged: each was ill-conditioned or went wrong at an earlier step");
+    standing.settle(Verdict::kError,
+                    "no case could be judged: each was ill-conditioned or went wrong at an earlier step");
   }
 }
 

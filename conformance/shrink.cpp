@@ -85,7 +85,8 @@ void shrink_split(const Case& c, Candidates& candidates) {
       for (Step& step : next.steps) remove(step, cut);
     });
   }
-  for (const Cut& cut : cuts(c.accumulation_steps)) candidates.add([&](Case& next) { remove_micro_batches(next, cut); });
+  for (const Cut& cut : cuts(c.accumulation_steps))
+    candidates.add([&](Case& next) { remove_micro_batches(next, cut); });
   if (has_short_window(c)) {
     candidates.add([](Case& next) {
       for (Window& window : next.steps.back()) window.resize(1);
@@ -128,9 +129,7 @@ void keep_targets(MicroBatch& micro_batch, int count) {
   }
 }
 
-void keep_fullest_row(MicroBatch& micro_batch) {
-  micro_batch = {std::ranges::max(micro_batch, {}, &Sample::targets)};
-}
+void keep_fullest_row(MicroBatch& micro_batch) { micro_batch = {std::ranges::max(micro_batch, {}, &Sample::targets)}; }
 
 void shrink_data(Candidates& candidates) {
   candidates.add_to_all([](MicroBatch& batch) { batch = plain_micro_batch(batch, 1); });
@@ -155,7 +154,8 @@ std::vector<Case> smaller_cases(const Case& c) {
 }
 
 Case shrink(const Case& c, const std::function<bool(const Case&)>& still_fails) {
-  const auto tree = rc::shrinkable::shrinkRecur(c, [](const Case& parent) { return rc::seq::fromContainer(smaller_cases(parent)); });
+  const auto tree =
+      rc::shrinkable::shrinkRecur(c, [](const Case& parent) { return rc::seq::fromContainer(smaller_cases(parent)); });
   return rc::shrinkable::findLocalMin(tree, still_fails).first;
 }
 

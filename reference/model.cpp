@@ -100,8 +100,8 @@ at::Tensor logits(const Model& model, const Weights& weights, const at::Tensor& 
   at::Tensor x = at::embedding(embedding, input_ids);
   for (int64_t layer = 0; layer < model.layers; ++layer) {
     const std::string prefix = layer_prefix(layer);
-    x = x + attention(model, weights, prefix + "self_attn.",
-                      rms_norm(x, weights.at(prefix + "input_layernorm.weight")), visible);
+    x = x + attention(model, weights, prefix + "self_attn.", rms_norm(x, weights.at(prefix + "input_layernorm.weight")),
+                      visible);
     x = x + feed_forward(weights, prefix + "mlp.", rms_norm(x, weights.at(prefix + "post_attention_layernorm.weight")));
   }
   x = rms_norm(x, weights.at("model.norm.weight"));

@@ -54,7 +54,8 @@ void write_file(const fs::path& path, std::string_view text) {
   }
   const fs::path target = resolved(path);
   const fs::path temporary = temporary_beside(target);
-  if (write_and_close(create(temporary), text, /*sync=*/true) && ::rename(temporary.c_str(), target.c_str()) == 0) return;
+  if (write_and_close(create(temporary), text, /*sync=*/true) && ::rename(temporary.c_str(), target.c_str()) == 0)
+    return;
   const int cause = errno;
   ::unlink(temporary.c_str());
   throw std::system_error(cause, std::generic_category(), "cannot write " + path.string());

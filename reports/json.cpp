@@ -59,12 +59,9 @@ Json encode_each(const std::vector<T>& items) {
 }  // namespace
 
 std::string to_json(const Report& report) {
-  const Json json{{"schema", "isoloss.report/1"},
-                  {"seed", report.seed},
-                  {"environment", report.environment},
-                  {"subjects", encode_each(report.subjects)},
-                  {"results", encode_each(report.results)},
-                  {"benchmarks", Json::array()}};
+  const Json json{{"schema", "isoloss.report/1"},           {"seed", report.seed},
+                  {"environment", report.environment},      {"subjects", encode_each(report.subjects)},
+                  {"results", encode_each(report.results)}, {"benchmarks", Json::array()}};
   return json.dump(1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
 }
 

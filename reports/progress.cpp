@@ -25,7 +25,8 @@ size_t terminal_width() {
 
 bool is_interactive(int descriptor) {
   const char* term = std::getenv("TERM");
-  return ::isatty(descriptor) == 1 && std::getenv("CI") == nullptr && term != nullptr && std::string_view(term) != "dumb";
+  return ::isatty(descriptor) == 1 && std::getenv("CI") == nullptr && term != nullptr &&
+         std::string_view(term) != "dumb";
 }
 
 Progress::Progress() : live_(is_interactive(STDERR_FILENO)) {}

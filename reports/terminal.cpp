@@ -14,7 +14,8 @@ namespace {
 
 using Group = std::vector<const Result*>;
 
-constexpr std::array kWorstFirst{Verdict::kFail, Verdict::kHang, Verdict::kError, Verdict::kPass, Verdict::kUnsupported};
+constexpr std::array kWorstFirst{Verdict::kFail, Verdict::kHang, Verdict::kError, Verdict::kPass,
+                                 Verdict::kUnsupported};
 
 std::string label(Verdict verdict, const TextStyle& style) {
   constexpr std::array kLabels{"pass ", "FAIL ", "HANG ", "ERROR", "n/a  "};
@@ -96,8 +97,8 @@ std::string wrapped(const std::string& start, const std::vector<std::string>& it
 std::string cause_text(const Group& group, const TextStyle& style) {
   const Result& first = *group.front();
   const std::string variant = first.variant.empty() ? "" : fmt::format(" [{}]", first.variant);
-  std::string text = fmt::format("\n{} {}  {}\n", label(first.verdict, style), printable(first.subject + variant),
-                                 first.property);
+  std::string text =
+      fmt::format("\n{} {}  {}\n", label(first.verdict, style), printable(first.subject + variant), first.property);
   if (first.counterexample) text += indented(first.counterexample->summary, 2);
   text += indented(first.message, 2);
   if (group.size() > 1) {
@@ -123,8 +124,8 @@ std::string subject_text(const SubjectInfo& subject, const TextStyle& style) {
 std::string verdicts_text(std::span<const Result> results, const TextStyle& style) {
   if (results.empty()) return "";
   const Result& first = results.front();
-  std::string text = fmt::format("  {}judged as {}\n", first.variant.empty() ? "" : printable(first.variant) + ", ",
-                                 first.reduction);
+  std::string text =
+      fmt::format("  {}judged as {}\n", first.variant.empty() ? "" : printable(first.variant) + ", ", first.reduction);
   if (style.verbose) {
     for (const Result& result : results) text += property_line(result, style);
   } else {

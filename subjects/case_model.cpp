@@ -33,7 +33,8 @@ Batch collate(conformance::MicroBatch samples) {
   std::vector<at::Tensor> rows;
   for (Sample& sample : samples) {
     sample.resize(width);
-    rows.push_back(at::stack({at::tensor(sample.input_ids), at::tensor(sample.labels), at::tensor(sample.attention_mask)}));
+    rows.push_back(
+        at::stack({at::tensor(sample.input_ids), at::tensor(sample.labels), at::tensor(sample.attention_mask)}));
   }
   const at::Tensor all = at::stack(rows, 1).to(at::kLong);
   return {all[0], all[1], all[2].to(at::kBool)};
@@ -62,7 +63,8 @@ at::Tensor CaseModel::project(const std::string& module, const at::Tensor& hidde
 at::Tensor CaseModel::layer(int index, const at::Tensor& hidden, const at::Tensor& attention_mask) const {
   const std::string name = "model.layers." + std::to_string(index);
   const at::Tensor position = at::arange(hidden.size(1), attention_mask.options().dtype(at::kLong));
-  const at::Tensor seen = (attention_mask.unsqueeze(1) & (position < position.unsqueeze(1))) | (position == position.unsqueeze(1));
+  const at::Tensor seen =
+      (attention_mask.unsqueeze(1) & (position < position.unsqueeze(1))) | (position == position.unsqueeze(1));
 
   const at::Tensor input = normalize(name + ".input_layernorm", hidden);
   const auto heads = [&](const char* projection) {

@@ -22,8 +22,9 @@ std::vector<conformance::StepObservation> run_engine_rank(const conformance::Cas
       batches.push_back(collate(samples));
       counts.push_back(engine::causal_lm_targets(batches.back().labels));
     }
-    engine.begin_step(c.reduction == conformance::Reduction::kTokenMean ? engine::Window::token_mean(counts)
-                                                                        : engine::Window::batch_mean(std::ssize(batches)));
+    engine.begin_step(c.reduction == conformance::Reduction::kTokenMean
+                          ? engine::Window::token_mean(counts)
+                          : engine::Window::batch_mean(std::ssize(batches)));
     for (const Batch& batch : batches) engine.backward(engine::causal_lm_loss(model.logits(batch), batch.labels));
     const double loss = engine.step().loss;
     observed.push_back({loss, model.weights()});

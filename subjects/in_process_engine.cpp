@@ -25,7 +25,8 @@ class InProcessEngine : public conformance::Subject {
     } catch (const engine::GroupError& error) {
       return {.status = Observation::Status::kHung, .message = error.what()};
     } catch (const c10::Error& error) {
-      return {.status = Observation::Status::kFailed, .message = error.what_without_backtrace(), .details = error.what()};
+      return {
+          .status = Observation::Status::kFailed, .message = error.what_without_backtrace(), .details = error.what()};
     } catch (const std::exception& error) {
       return {.status = Observation::Status::kFailed, .message = error.what()};
     }

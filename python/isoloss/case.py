@@ -66,14 +66,18 @@ class Case:
     @property
     def micro_batch_size(self) -> int:
         if not self._declaration.uniform_rows:
-            raise SetupError("case.micro_batch_size: sizes differ unless you declare @isoloss.subject(uniform_rows=True)")
+            raise SetupError(
+                "case.micro_batch_size: sizes differ unless you declare @isoloss.subject(uniform_rows=True)"
+            )
         return len(self._case["steps"][0][0][0])
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         """Pads samples on the right and stacks them."""
         width = max(len(sample["input_ids"]) for sample in samples)
         batch = {
-            key: torch.tensor([sample[key] + [pad] * (width - len(sample[key])) for sample in samples], device=self.device)
+            key: torch.tensor(
+                [sample[key] + [pad] * (width - len(sample[key])) for sample in samples], device=self.device
+            )
             for key, pad in _PADDING.items()
         }
         batch["attention_mask"] = batch["attention_mask"].bool()

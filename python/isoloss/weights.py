@@ -30,7 +30,9 @@ def load(model: nn.Module, weights: dict[str, str]) -> None:
         for parameter, name in names.items():
             parameter.copy_(decode(weights[name]).view_as(parameter))
     for module in model.modules():
-        setattr(module, _NAMES, {local: names[parameter] for local, parameter in module.named_parameters(recurse=False)})
+        setattr(
+            module, _NAMES, {local: names[parameter] for local, parameter in module.named_parameters(recurse=False)}
+        )
 
 
 def _parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

@@ -141,7 +141,9 @@ def _outcome(group: Group, replies: dict[int, Reply], deadlocked: bool, timeout:
 
     message = f"deadlock: {_ranks(waiting)} will wait for ever" if deadlocked else f"no result within {timeout:g} s"
     stacks = [
-        f"Rank {rank} has finished." if rank in replies else "\n".join([f"Rank {rank} is at:", *group.stack(rank)[::-1]])
+        f"Rank {rank} has finished."
+        if rank in replies
+        else "\n".join([f"Rank {rank} is at:", *group.stack(rank)[::-1]])
         for rank in everyone
     ]
     return {"status": "hang", "message": message, "details": "\n".join(map(clipped, stacks))}

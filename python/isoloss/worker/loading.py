@@ -127,6 +127,7 @@ def _import(name: str) -> Subject:
         _require(["transformers"])
         importlib.import_module("isoloss.hf_model")
     importlib.import_module("isoloss.worker.rank")
+    importlib.import_module("torch._dynamo")  # Every rank's first optimizer would spend seconds on this.
     packages = ("torch", *adapter.packages) if adapter else [each for each in _FRAMEWORKS if each in sys.modules]
     return Subject(loop, variants, _versions(packages), is_adapter=adapter is not None)
 

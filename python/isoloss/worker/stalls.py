@@ -38,7 +38,9 @@ def is_communicating(frames: list[str]) -> bool:
 def sleep_mark(pid: int) -> str | None:
     """A value that stays the same for as long as the process sleeps without waking, or None if it is at work."""
     try:
-        threads = [(task / "stat").read_text().rpartition(")")[2].split() for task in Path(f"/proc/{pid}/task").iterdir()]
+        threads = [
+            (task / "stat").read_text().rpartition(")")[2].split() for task in Path(f"/proc/{pid}/task").iterdir()
+        ]
         switches = re.findall(r"ctxt_switches:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
     except OSError:
         return None

@@ -1,0 +1,98 @@
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <set>
+
+#include "isoloss/conformance/draw.h"
+#include "isoloss/conformance/runner.h"
+#include "isoloss/conformance/shrink.h"
+
+namespace isoloss::conformance {
+namespace {
+
+Case draw(const Scenario& scenario, const Declaration& declaration, uint64_t seed, int index) {
+  return generate([&] { return scenario.draw(declaration); }, seed, scenario.name, index);
+}
+
+const Scenario& scenario_of(const std::string& property) {
+  const std::vector<const Property*> all = selected_properties({});
+  return (*std::ranges::find(all, property, &Property::name))->scenario;
+}
+
+void expect_well_formed(const Sample& sample, const Case& c) {
+  ASSERT_GE(sample.length(), 2);
+  for (int t = 1; t < sample.length(); ++t) {
+    if (sample.labels[t] == kNoTarget) continue;
+    EXPECT_TRUE(sample.attention_mask[t - 1] && sample.attention_mask[t]) << "a target touches padding";
+    EXPECT_LT(sample.labels[t], c.model.vocab_size);
+  }
+}
+
+void expect_well_formed(const Case& c) {
+  for (const Step& step : c.steps) {
+    ASSERT_EQ(std::ssize(step), c.world_size());
+    const auto length = std::ssize(step.front());
+    EXPECT_TRUE(length == c.accumulation_steps || (&step == &c.steps.back() && length < c.accumulation_steps));
+    for (const Window& window : step) EXPECT_EQ(std::ssize(window), length);
+    for (const MicroBatch* batch : micro_batches(step)) {
+      ASSERT_FALSE(batch->empty());
+      for (const Sample& sample : *batch) expect_well_formed(sample, c);
+    }
+  }
+}
+
+TEST(Generators, EveryScenarioDrawsWhatItCoversAndTheSubjectAdmits) {
+  const std::vector<Declaration> declarations{
+      {.max_world = 8, .empty_step = true}, {.reduction = Reduction::kBatchMean, .max_world = 3, .uniform_rows = true}};
+  for (const Declaration& declaration : declarations) {
+    for (const Property* property : selected_properties({})) {
+      if (property->scenario.lacks(declaration)) continue;
+      for (int index = 0; index < 2 * kSizeCycle; ++index) {
+        const Case c = draw(property->scenario, declaration, 1, index);
+        SCOPED_TRACE(property->name + ": " + describe(c));
+        expect_well_formed(c);
+        EXPECT_TRUE(property->scenario.covers(c));
+        EXPECT_TRUE(admits(declaration, c));
+      }
+    }
+  }
+}
+
+TEST(Generators, ASeedDecidesTheCases) {
+  const Scenario& scenario = scenario_of("world/any-split-loss");
+  const Declaration declaration{.max_world = 4};
+  EXPECT_EQ(draw(scenario, declaration, 7, 3), draw(scenario, declaration, 7, 3));
+  EXPECT_NE(draw(scenario, declaration, 7, 3), draw(scenario, declaration, 8, 3));
+}
+
+TEST(Generators, ReachEveryAccumulationCountAndWorldSize) {
+  std::set<int> counts;
+  std::set<int> sizes;
+  for (int index = 0; index < 40 * kSizeCycle; ++index) {
+    counts.insert(draw(scenario_of("accumulation/equal-tokens-loss"), {}, 1, index).accumulation_steps);
+    sizes.insert(draw(scenario_of("world/equal-tokens-loss"), {.max_world = 8}, 1, index).world_size());
+  }
+  EXPECT_THAT(counts, testing::ElementsAre(2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16));
+  EXPECT_THAT(sizes, testing::ElementsAre(2, 3, 4, 5, 6, 7, 8));
+}
+
+TEST(Shrink, SmallerCasesAreWellFormed) {
+  for (int index = 0; index < 3; ++index) {
+    for (const Case& c : smaller_cases(draw(scenario_of("world/any-split-loss"), {.max_world = 3}, 1, index))) {
+      expect_well_formed(c);
+    }
+  }
+}
+
+TEST(Shrink, EndsAtTheSmallestCaseThatFails) {
+  for (int index = 0; index < kSizeCycle; ++index) {
+    const Case c = draw(scenario_of("accumulation/uneven-tokens-loss"), {}, 2, index);
+    const Case smallest = shrink(c, [](const Case& next) { return has_uneven_counts(next); });
+    EXPECT_EQ(smallest.accumulation_steps, 2);
+    EXPECT_EQ(targets(smallest.steps.at(0)), 3);
+    EXPECT_EQ(describe(shrink(c, [](const Case&) { return true; })), "1 micro-batch with 1 target, 1 rank");
+  }
+}
+
+}  // namespace
+}  // namespace isoloss::conformance

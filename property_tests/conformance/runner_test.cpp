@@ -1,0 +1,92 @@
+#include "isoloss/conformance/runner.h"
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "isoloss/subjects/in_process_engine.h"
+
+namespace isoloss::conformance {
+namespace {
+
+using reports::Result;
+using reports::Verdict;
+using testing::HasSubstr;
+using Tamper = std::function<void(const Case&, const RunOptions&, Observation&)>;
+
+// The engine, with what it reports changed on the way out.
+class Tampered : public Subject {
+ public:
+  explicit Tampered(Tamper tamper) : tamper_(std::move(tamper)) {}
+  const Declaration& declaration() const override { return declaration_; }
+  Observation run(const Case& c, const Weights& initial, const RunOptions& options) override {
+    Observation observed = engine_.variants.front()->run(c, initial, options);
+    tamper_(c, options, observed);
+    return observed;
+  }
+
+ private:
+  Declaration declaration_;
+  LoadedSubject engine_ = subjects::load_in_process_engine();
+  Tamper tamper_;
+};
+
+Result result_of(const std::string& property, Tamper tamper) {
+  Tampered subject(std::move(tamper));
+  ReferenceOracle oracle;
+  const std::vector<Result> results =
+      check(subject, oracle, {.suites = {property.substr(0, property.find('/'))}, .cases = 1});
+  return *std::ranges::find(results, property, &Result::property);
+}
+
+TEST(Runner, JudgesLossAndUpdateSeparately) {
+  const Tamper slightly_off = [](auto&, auto&, Observation& o) { *o.ranks[0][0].loss *= 1.0001; };
+  const Result loss = result_of("accumulation/equal-tokens-loss", slightly_off);
+  EXPECT_EQ(loss.verdict, Verdict::kFail);
+  EXPECT_EQ(loss.counterexample.value().summary, "1 micro-batch with 1 target, 1 rank");
+  EXPECT_EQ(result_of("accumulation/equal-tokens-update", slightly_off).verdict, Verdict::kPass);
+}
+
+TEST(Runner, NanNeverComparesEqual) {
+  const Tamper poison = [](auto&, auto&, Observation& o) {
+    for (auto& rank : o.ranks) rank.back().weights.begin()->second[0] = std::numeric_limits<double>::quiet_NaN();
+  };
+  EXPECT_EQ(result_of("world/equal-tokens-update", poison).verdict, Verdict::kFail);
+  EXPECT_EQ(result_of("world/replicas-agree", poison).verdict, Verdict::kFail);
+}
+
+TEST(Runner, JudgesTheWeightsOfEveryRank) {
+  const Result result = result_of("world/equal-tokens-update", [](auto&, auto&, Observation& o) {
+    o.ranks.back().back().weights.begin()->second[0] += 1e-3;
+  });
+  EXPECT_THAT(result.message, HasSubstr("on rank 1"));
+}
+
+TEST(Runner, AMissingStepFailsButReplicasStillAgree) {
+  const Tamper drop = [](const Case& c, auto&, Observation& o) {
+    for (auto& rank : o.ranks) rank.resize(std::min<size_t>(1, c.steps.size()));
+  };
+  EXPECT_THAT(result_of("world/several-steps-loss", drop).message, HasSubstr("1 step reported on rank 0, expected 2"));
+  EXPECT_EQ(result_of("world/replicas-agree", drop).verdict, Verdict::kPass);
+}
+
+TEST(Runner, AFailureThatFreshProcessesDoNotShowIsNoFinding) {
+  const Result result =
+      result_of("accumulation/equal-tokens-loss", [](auto&, const RunOptions& options, Observation& o) {
+        if (!options.fresh) *o.ranks[0][0].loss *= 2;
+      });
+  EXPECT_EQ(result.verdict, Verdict::kError);
+  EXPECT_THAT(result.message, HasSubstr("not deterministic"));
+}
+
+TEST(Runner, APropertyThatNoCaseExercisedCannotPass) {
+  const Result result = result_of("accumulation/short-window-loss", [](const Case& c, auto&, Observation& o) {
+    if (has_short_window(c)) o = {.status = Observation::Status::kUnsupported, .message = "full windows only"};
+  });
+  EXPECT_EQ(result.verdict, Verdict::kUnsupported);
+  EXPECT_EQ(result.message, "full windows only");
+}
+
+}  // namespace
+}  // namespace isoloss::conformance
