@@ -15,7 +15,7 @@ using conformance::Reduction;
 
 // CLI11's own conversions take "-1" for a huge unsigned number, "010" for 8, and "nan" for being within any range.
 template <typename T>
-CLI::Option* add_number(CLI::App& app, const std::string& flag, T low, T high, std::function<void(T)> store,
+CLI::Option* add_number(CLI::App& app, const std::string& flag, T low, T high, const std::function<void(T)>& store,
                         const std::string& help) {
   const auto parse = [=](const std::string& text) {
     T value{};
