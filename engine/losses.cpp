@@ -1,17 +1,76 @@
 #include "isoloss/engine/losses.h"
 
+#include <ATen/ATen.h>
+
+#include <algorithm>
+
 #include "isoloss/kernels/torch/cross_entropy.h"
 
 namespace isoloss::engine {
+namespace {
 
-int64_t causal_lm_targets(const at::Tensor& labels) {
-  TORCH_CHECK_VALUE(labels.dim() >= 1, "causal_lm_targets: labels must have shape [..., T], but are a scalar");
-  return labels.slice(-1, 1).ne(kNoTarget).sum().item<int64_t>();
+void check_tokens(const char* op, const at::Tensor& logits, const at::Tensor& labels) {
+  TORCH_CHECK_VALUE(logits.defined() && labels.defined(), op, ": ", logits.defined() ? "labels" : "logits",
+                    " must be a tensor, but got an undefined one");
+  TORCH_CHECK_TYPE(logits.is_floating_point(), op, ": logits must be floating point, but got ", logits.scalar_type());
+  TORCH_CHECK_TYPE(labels.scalar_type() == at::kLong, op, ": labels must be int64, but got ", labels.scalar_type());
+  TORCH_CHECK_VALUE(logits.dim() > 0 && logits.size(-1) > 0, op,
+                    ": logits must have the shape [..., V] with V > 0, but got ", logits.sizes());
+  const at::IntArrayRef rows = logits.sizes().slice(0, logits.dim() - 1);
+  TORCH_CHECK_VALUE(labels.sizes() == rows, op, ": labels must have the shape ", rows, " to match logits ",
+                    logits.sizes(), ", but got ", labels.sizes());
+  TORCH_CHECK_VALUE(labels.device() == logits.device(), op, ": labels must be on the logits' device ", logits.device(),
+                    ", but got ", labels.device());
 }
 
-Loss causal_lm_loss(const at::Tensor& logits, const at::Tensor& labels) {
-  return {.mean = ops::cross_entropy(logits, labels, {.ignore_index = kNoTarget, .shift = true}),
-          .targets = causal_lm_targets(labels)};
+bool has_kernel(const at::Tensor& logits, const TokenLossOptions& options) {
+  const at::ScalarType dtype = logits.scalar_type();
+  const bool is_half = dtype == at::kBFloat16 || dtype == at::kHalf;
+  return logits.is_cpu() && (dtype == at::kFloat || (is_half && options.compute_fp32_loss));
+}
+
+at::Tensor aten_token_losses(const char* op, const at::Tensor& logits, const at::Tensor& labels,
+                             const TokenLossOptions& options) {
+  const int64_t vocab_size = logits.size(-1);
+  const at::Tensor ignored = labels.eq(options.ignore_index);
+  // Worth waiting for: on a GPU, a bad label would trip an assertion that ends the process's use of the device.
+  const at::Tensor outside = labels.masked_select((labels.lt(0) | labels.ge(vocab_size)) & ~ignored);
+  TORCH_CHECK_INDEX(outside.numel() == 0, op, ": labels must be in [0, ", vocab_size, ") or equal ",
+                    options.ignore_index, ", but one is ", outside[0].item<int64_t>());
+  const at::ScalarType dtype =
+      options.compute_fp32_loss ? at::promote_types(logits.scalar_type(), at::kFloat) : logits.scalar_type();
+  // As in the kernel, NaN in a row without a target must not reach the gradient.
+  const at::Tensor log_probs = logits.masked_fill(ignored.unsqueeze(-1), 0).log_softmax(-1, dtype);
+  return at::nll_loss(log_probs.reshape({labels.numel(), vocab_size}), labels.flatten(), {}, at::Reduction::None,
+                      options.ignore_index)
+      .view(labels.sizes());
+}
+
+}  // namespace
+
+int64_t causal_lm_targets(const at::Tensor& labels, int64_t ignore_index) {
+  TORCH_CHECK_VALUE(labels.dim() >= 1, "causal_lm_targets: labels must have shape [..., T], but are a scalar");
+  return labels.slice(-1, 1).ne(ignore_index).sum().item<int64_t>();
+}
+
+Loss causal_lm_loss(const at::Tensor& logits, const at::Tensor& labels, const TokenLossOptions& options) {
+  constexpr const char* kOp = "causal_lm_loss";
+  check_tokens(kOp, logits, labels);
+  TORCH_CHECK_VALUE(logits.dim() > 1, kOp, ": logits must have the shape [..., T, V], but got ", logits.sizes());
+  const int64_t targets = causal_lm_targets(labels, options.ignore_index);
+  if (has_kernel(logits, options)) {
+    return {ops::cross_entropy(logits, labels, {.ignore_index = options.ignore_index, .shift = true}), targets};
+  }
+  const at::Tensor losses = aten_token_losses(kOp, logits.slice(-2, 0, -1), labels.slice(-1, 1), options);
+  return {losses.sum() / std::max<int64_t>(targets, 1), targets};
+}
+
+at::Tensor token_log_probs(const at::Tensor& logits, const at::Tensor& labels, const TokenLossOptions& options) {
+  constexpr const char* kOp = "token_log_probs";
+  check_tokens(kOp, logits, labels);
+  if (!has_kernel(logits, options)) return -aten_token_losses(kOp, logits, labels, options);
+  return -ops::cross_entropy(logits, labels,
+                             {.ignore_index = options.ignore_index, .reduction = ops::Reduction::kNone});
 }
 
 }  // namespace isoloss::engine

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+// Ops on whole lists of tensors, in place and outside autograd. Dense fp32, bf16 and fp16 tensors on the CPU go through
+// fused kernels, whose results do not depend on the thread count; other dtypes, devices and strides go through ATen.
+// The tensors that are written must not overlap. A bad argument throws before anything is written.
+namespace isoloss::ops {
+
+struct UnscaleResult {
+  bool non_finite = false;    // an unscaled element is infinite or NaN
+  double sum_of_squares = 0;  // of the unscaled elements as they are stored, summed in float64
+};
+
+// Multiplies each gradient by `inverse_scale`, which must be finite and positive. With 1 it only reads them.
+// Undefined gradients are skipped.
+UnscaleResult unscale_check_norm(at::TensorList gradients, double inverse_scale);
+
+// destinations[i] = scale * sources[i], added to destinations[i] if `accumulate`. A pair has one shape and one device,
+// but may mix dtypes: the arithmetic is fp32 or better, and is rounded once to the destination's dtype. A source may be
+// its own destination.
+void scale_accumulate(at::TensorList destinations, at::TensorList sources, double scale, bool accumulate);
+
+}  // namespace isoloss::ops
