@@ -1,117 +1,102 @@
 #include "isoloss/engine/engine.h"
 
-#include <ATen/ops/tensor.h>
-#include <ATen/ops/zeros.h>
-#include <torch/optim/optimizer.h>
+#include <ATen/ops/full_like.h>
 
-#include <numeric>
-#include <utility>
+#include <algorithm>
+#include <cmath>
 
+#include "isoloss/engine/checkpoint.h"
 #include "isoloss/engine/comm/in_process.h"
 #include "isoloss/engine/replicas.h"
 
 namespace isoloss::engine {
-namespace {
-
-std::vector<at::Tensor> parameters_of(const torch::optim::Optimizer& optimizer) {
-  std::vector<at::Tensor> parameters;
-  for (const auto& group : optimizer.param_groups()) {
-    parameters.insert(parameters.end(), group.params().begin(), group.params().end());
-  }
-  return parameters;
-}
-
-void check_loss(const char* op, const at::Tensor& loss) {
-  TORCH_CHECK_VALUE(loss.defined(), op, ": the loss must be a scalar, but is undefined");
-  TORCH_CHECK_VALUE(loss.dim() == 0, op, ": the loss must be a scalar, but has shape ", loss.sizes());
-  TORCH_CHECK_VALUE(loss.is_floating_point(), op, ": the loss must be floating-point, but is ", loss.scalar_type());
-}
-
-// The step's divisor. The same message counts the ranks that want a token mean.
-int64_t total_count(c10d::ProcessGroup& group, const Window& window, at::Device device) {
-  const int64_t count = std::reduce(window.counts().begin(), window.counts().end(), int64_t{0});
-  const int64_t by_token = window.reduction() == Reduction::kTokenMean;
-  const at::Tensor totals = all_reduce(group, at::tensor({count, by_token}).to(device)).cpu();
-  const int64_t ranks_by_token = totals.const_data_ptr<int64_t>()[1];
-  TORCH_CHECK_VALUE(ranks_by_token == 0 || ranks_by_token == group.getSize(),
-                    "begin_step: all ranks must use one reduction, but ", ranks_by_token, " of ", group.getSize(),
-                    " gave a token mean");
-  return totals.const_data_ptr<int64_t>()[0];
-}
-
-}  // namespace
 
 Engine::Engine(torch::optim::Optimizer& optimizer, EngineOptions options)
-    : optimizer_(optimizer),
-      group_(options.group ? std::move(options.group) : one_rank_group()),
-      parameters_(parameters_of(optimizer)) {
-  TORCH_CHECK_VALUE(!parameters_.empty(), "Engine: the optimizer must have a parameter, but has none");
-  copy_from_rank_0(*group_, parameters_);
+    : group_(options.group ? std::move(options.group) : one_rank_group()),
+      bucket_bytes_(options.bucket_bytes),
+      buffers_(std::move(options.buffers)),
+      updater_(optimizer, options.scaler, options.max_grad_norm, std::move(options.schedule)) {
+  TORCH_CHECK_VALUE(!master_weights().empty(), "Engine: the optimizer must have a parameter, but has none");
+  TORCH_CHECK_VALUE(bucket_bytes_ > 0, "Engine: bucket_bytes must be positive, but is ", bucket_bytes_);
+  // Ranks with different fp16 factors would add up gradients in different units.
+  const std::string settings =
+      c10::str(scaler().is_dynamic() ? "dynamic" : "fixed", " scale ", scaler().scale(), ", max_grad_norm ",
+               options.max_grad_norm.value_or(INFINITY), ", bucket_bytes ", bucket_bytes_);
+  TORCH_CHECK_VALUE(same_on_all_ranks(*group_, settings, device()),
+                    "Engine: all ranks must give the same options, but they differ; rank ", group_->getRank(), " has ",
+                    settings);
+  copy_from_rank_0(*group_, model_state(updater_.weights(), buffers_), bucket_bytes_);
 }
 
 void Engine::begin_step(Window window) {
-  TORCH_CHECK(!step_, "begin_step: the previous step must end with `step`, but is still open after ", step_->done,
-              " of ", step_->window.counts().size(), " micro-batches");
-  const size_t parameter_count = parameters_of(optimizer_).size();
-  TORCH_CHECK(parameter_count == parameters_.size(), "begin_step: the optimizer must keep its ", parameters_.size(),
-              " parameters, but now has ", parameter_count, "; make a new engine for it");
-
-  const at::Device device = parameters_.front().device();
-  const int64_t total = total_count(*group_, window, device);
-  for (const at::Tensor& parameter : parameters_) parameter.mutable_grad().reset();
-  step_ = OpenStep{std::move(window), total, at::zeros({}, at::device(device).dtype(at::kDouble))};
+  check_between_steps("begin_step");
+  const std::vector<at::Tensor> held = parameters_of(updater_.optimizer());
+  TORCH_CHECK(std::ranges::equal(held, master_weights(), &at::Tensor::is_same),
+              "begin_step: the optimizer must keep its ", master_weights().size(), " parameters, but now has ",
+              held.size(), " that differ; make a new engine for it");
+  shares_.emplace(*group_, std::move(window), device());
+  updater_.weights().clear_gradients();
 }
 
-at::Tensor Engine::scale_loss(const at::Tensor& loss) const {
-  const int64_t count = next_count("scale_loss");
-  check_loss("scale_loss", loss);
-  const at::Tensor mean = loss.to(c10::promoteTypes(loss.scalar_type(), at::kFloat));
-  // The mean of nothing may be NaN, which a factor of 0 would keep.
-  if (count == 0) return mean.clone().zero_();
-  const double count_per_rank = static_cast<double>(step_->total_count) / group_->getSize();
-  return mean.mul(static_cast<double>(count) / count_per_rank);
+at::Tensor Engine::scale_loss(const Losses& losses) const { return open_step("scale_loss").next("scale_loss", losses); }
+
+at::Tensor Engine::scale_loss(const Loss& loss) const {
+  return scale_loss(open_step("scale_loss").named("scale_loss", loss));
 }
 
-at::Tensor Engine::backward(const at::Tensor& loss) {
-  const bool counts = next_count("backward") > 0;
-  check_loss("backward", loss);
-  TORCH_CHECK_VALUE(!counts || loss.requires_grad(), "backward: the loss must require a gradient, but is detached");
+at::Tensor Engine::scale_loss(const at::Tensor& mean) const {
+  return scale_loss(open_step("scale_loss").named("scale_loss", mean));
+}
 
-  const at::Tensor share = scale_loss(loss);
-  if (counts) share.backward();
-  step_->loss.add_(share.detach().to(step_->loss.device()));
-  ++step_->done;
+at::Tensor Engine::backward(const Losses& losses) {
+  const c10::AutoGradMode with_grad(true);
+  const at::Tensor share = open_step("backward").next("backward", losses);
+  shares_->check_attached("backward", losses);
+
+  // The fp16 factor enters as the seed of the gradient, so no loss ever holds it.
+  if (share.requires_grad()) share.backward(at::full_like(share, scaler().scale()));
+  updater_.weights().collect_gradients();
+  shares_->advance(losses);
   return share.detach();
 }
 
-at::Tensor Engine::backward(const Loss& loss) {
-  const int64_t count = next_count("backward");
-  TORCH_CHECK_VALUE(step_->window.reduction() == Reduction::kBatchMean || loss.targets == count,
-                    "backward: micro-batch ", step_->done, " must have the ", count,
-                    " targets that `begin_step` was told, but has ", loss.targets);
-  return backward(loss.mean);
-}
+at::Tensor Engine::backward(const Loss& loss) { return backward(open_step("backward").named("backward", loss)); }
+
+at::Tensor Engine::backward(const at::Tensor& mean) { return backward(open_step("backward").named("backward", mean)); }
 
 StepResult Engine::step() {
-  TORCH_CHECK(step_, "step: no step is open; call `begin_step` first");
-  TORCH_CHECK(step_->done == step_->window.counts().size(), "step: the window must be complete, but only ", step_->done,
-              " of its ", step_->window.counts().size(), " micro-batches have been through `backward`");
+  const double lr_factor = updater_.lr_factor();
+  StepResult result{open_step("step").total("step", *group_)};
+  shares_.reset();
+  result.skipped = result.count == 0;
+  if (result.skipped) return result;
 
-  const double loss = all_reduce(*group_, step_->loss.clone()).item<double>() / group_->getSize();
-  const StepResult result{.loss = loss, .count = step_->total_count};
-  if (result.count > 0) {
-    average_gradients(*group_, parameters_);
-    optimizer_.step();
-  }
-  step_.reset();
+  average_gradients(*group_, master_weights(), bucket_bytes_);
+  const double squares = unscale_gradients(master_weights(), scaler().scale());
+  // Ranks hold equal gradients, but may round their sum differently. One value for all keeps the replicas equal.
+  result.grad_norm = std::sqrt(max_over_ranks(*group_, squares, device()));
+  result.skipped = !updater_.update(result.grad_norm, lr_factor);
   return result;
 }
 
-int64_t Engine::next_count(const char* op) const {
-  TORCH_CHECK(step_, op, ": no step is open; call `begin_step` first");
-  TORCH_CHECK(step_->done < step_->window.counts().size(), op, ": all ", step_->done,
-              " micro-batches of the window have been through `backward`; call `step`");
-  return step_->window.counts()[step_->done];
+void Engine::save(const std::filesystem::path& path) const {
+  check_between_steps("save");
+  save_checkpoint(*group_, path, updater_, buffers_);
+}
+
+void Engine::load(const std::filesystem::path& path) {
+  check_between_steps("load");
+  load_checkpoint(*group_, path, updater_, buffers_);
+}
+
+const Shares& Engine::open_step(const char* op) const {
+  TORCH_CHECK(shares_, op, ": no step is open; call `begin_step` first");
+  return *shares_;
+}
+
+void Engine::check_between_steps(const char* op) const {
+  TORCH_CHECK(!shares_, op, ": the previous step must end with `step`, but is still open after ", shares_->done(),
+              " of ", shares_->length(), " micro-batches");
 }
 
 }  // namespace isoloss::engine

@@ -1,55 +1,43 @@
 #include "isoloss/engine/replicas.h"
 
-#include <ATen/ops/empty_like.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/tensor.h>
-#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/StringUtil.h>
 
-#include <cstdint>
-#include <map>
-#include <string>
+#include <exception>
+#include <optional>
+
+#include "isoloss/engine/buckets.h"
+#include "isoloss/kernels/torch/multi_tensor.h"
 
 namespace isoloss::engine {
 namespace {
 
-// Tensors that travel as one flat buffer.
-using Bucket = std::vector<at::Tensor>;
-
-std::map<at::ScalarType, Bucket> buckets_by_dtype(const std::vector<at::Tensor>& tensors) {
-  std::map<at::ScalarType, Bucket> buckets;
-  for (const at::Tensor& tensor : tensors) buckets[tensor.scalar_type()].push_back(tensor);
-  return buckets;
-}
-
-// Views of consecutive parts of `flat`, shaped like the bucket's tensors.
-std::vector<at::Tensor> views_of(const at::Tensor& flat, const Bucket& bucket) {
-  std::vector<at::Tensor> views;
-  int64_t offset = 0;
-  for (const at::Tensor& tensor : bucket) {
-    views.push_back(flat.narrow(0, offset, tensor.numel()).view(tensor.sizes()));
-    offset += tensor.numel();
-  }
-  return views;
-}
-
-at::Tensor zero_buffer(const Bucket& bucket, at::ScalarType dtype) {
-  int64_t size = 0;
-  for (const at::Tensor& tensor : bucket) size += tensor.numel();
-  return at::zeros({size}, bucket.front().options().dtype(dtype));
-}
-
-// Gloo aborts and NCCL hangs on buffers of unequal size, so the ranks first compare a hash of a fixed size.
 void check_same_layout(c10d::ProcessGroup& group, const std::vector<at::Tensor>& tensors) {
   std::string layout;
   for (const at::Tensor& tensor : tensors) layout += c10::str(tensor.scalar_type(), tensor.sizes());
-  const auto hash = static_cast<int64_t>(std::hash<std::string>{}(layout) >> 1);
-  const at::Device device = tensors.empty() ? at::Device(at::kCPU) : tensors.front().device();
-  const at::Tensor bounds = all_reduce(group, at::tensor({hash, -hash}).to(device), c10d::ReduceOp::MAX);
   TORCH_CHECK_VALUE(
-      bounds.sum().item<int64_t>() == 0,
+      same_on_all_ranks(group, layout, tensors.empty() ? at::Device(at::kCPU) : tensors.front().device()),
       "copy_from_rank_0: all ranks must hold tensors of the same shapes and dtypes, but they differ; rank ",
       group.getRank(), " has ", tensors.size(), ": ", layout.substr(0, 200), layout.size() > 200 ? "..." : "");
+}
+
+// Moves the gradients into `flat`, times `factor`. They stay there as views, so nothing has to be copied back.
+void move_gradients(const Bucket& masters, const at::Tensor& flat, double factor) {
+  const std::vector<at::Tensor> views = views_of(flat, masters);
+  std::vector<at::Tensor> destinations;
+  std::vector<at::Tensor> sources;
+  for (size_t i = 0; i < masters.size(); ++i) {
+    if (masters[i].grad().defined()) {
+      destinations.push_back(views[i]);
+      sources.push_back(masters[i].grad().to_dense());
+    } else {
+      views[i].zero_();
+    }
+    masters[i].mutable_grad() = views[i];
+  }
+  ops::scale_accumulate(destinations, sources, factor, /*accumulate=*/false);
 }
 
 std::vector<at::Tensor> with_gradient_on_any_rank(c10d::ProcessGroup& group,
@@ -75,12 +63,37 @@ at::Tensor all_reduce(c10d::ProcessGroup& group, const at::Tensor& tensor, c10d:
   return tensor;
 }
 
-void copy_from_rank_0(c10d::ProcessGroup& group, const std::vector<at::Tensor>& tensors) {
+double max_over_ranks(c10d::ProcessGroup& group, double value, at::Device device) {
+  return all_reduce(group, at::full({1}, value, at::device(device).dtype(at::kDouble)), c10d::ReduceOp::MAX)
+      .item<double>();
+}
+
+bool same_on_all_ranks(c10d::ProcessGroup& group, const std::string& text, at::Device device) {
+  if (group.getSize() == 1) return true;
+  const auto hash = static_cast<int64_t>(std::hash<std::string>{}(text) >> 1);
+  return all_reduce(group, at::tensor({hash, -hash}).to(device), c10d::ReduceOp::MAX).sum().item<int64_t>() == 0;
+}
+
+void succeed_together(c10d::ProcessGroup& group, const std::string& context, at::Device device,
+                      const std::function<void()>& work) {
+  std::optional<std::string> failure;
+  try {
+    work();
+  } catch (const c10::Error& error) {
+    failure = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    failure = error.what();
+  }
+  const auto failed_rank = static_cast<int>(max_over_ranks(group, failure ? group.getRank() : -1, device));
+  TORCH_CHECK(failed_rank < 0, context, ": ", failure.value_or(c10::str("it failed on rank ", failed_rank)));
+}
+
+void copy_from_rank_0(c10d::ProcessGroup& group, const std::vector<at::Tensor>& tensors, int64_t bucket_bytes) {
   if (group.getSize() == 1) return;
   check_same_layout(group, tensors);
   const c10::NoGradGuard no_grad;
-  for (const auto& [dtype, bucket] : buckets_by_dtype(tensors)) {
-    std::vector<at::Tensor> flat{zero_buffer(bucket, dtype)};
+  for (const Bucket& bucket : buckets_of(tensors, bucket_bytes)) {
+    std::vector<at::Tensor> flat{flat_buffer(bucket)};
     const std::vector<at::Tensor> views = views_of(flat[0], bucket);
     if (group.getRank() == 0) {
       for (size_t i = 0; i < bucket.size(); ++i) views[i].copy_(bucket[i]);
@@ -92,22 +105,17 @@ void copy_from_rank_0(c10d::ProcessGroup& group, const std::vector<at::Tensor>& 
   }
 }
 
-void average_gradients(c10d::ProcessGroup& group, const std::vector<at::Tensor>& parameters) {
-  if (group.getSize() == 1 || parameters.empty()) return;
+void average_gradients(c10d::ProcessGroup& group, const std::vector<at::Tensor>& masters, int64_t bucket_bytes) {
+  if (group.getSize() == 1 || masters.empty()) return;
   const c10::NoGradGuard no_grad;
-  for (const auto& [dtype, bucket] : buckets_by_dtype(with_gradient_on_any_rank(group, parameters))) {
-    const at::Tensor flat = zero_buffer(bucket, c10::promoteTypes(dtype, at::kFloat));
-    const std::vector<at::Tensor> views = views_of(flat, bucket);
-    for (size_t i = 0; i < bucket.size(); ++i) {
-      if (bucket[i].grad().defined()) views[i].copy_(bucket[i].grad().to_dense());
-    }
-    all_reduce(group, flat).div_(group.getSize());
-    for (size_t i = 0; i < bucket.size(); ++i) {
-      at::Tensor& gradient = bucket[i].mutable_grad();
-      if (!gradient.defined() || gradient.layout() != at::kStrided) gradient = at::empty_like(bucket[i]);
-      gradient.copy_(views[i]);
-    }
+  // One bucket travels while the next is filled.
+  std::vector<c10::intrusive_ptr<c10d::Work>> under_way;
+  for (const Bucket& bucket : buckets_of(with_gradient_on_any_rank(group, masters), bucket_bytes)) {
+    std::vector<at::Tensor> flat{flat_buffer(bucket)};
+    move_gradients(bucket, flat[0], 1.0 / group.getSize());
+    under_way.push_back(group.allreduce(flat));
   }
+  for (const auto& work : under_way) work->wait();
 }
 
 }  // namespace isoloss::engine

@@ -2,6 +2,9 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
+#include <functional>
+#include <string>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <vector>
 
@@ -12,11 +15,20 @@ namespace isoloss::engine {
 at::Tensor all_reduce(c10d::ProcessGroup& group, const at::Tensor& tensor,
                       c10d::ReduceOp::RedOpType op = c10d::ReduceOp::SUM);
 
-// Overwrites `tensors` with rank 0's. If their number, shapes or dtypes differ between ranks, it throws on every rank.
-void copy_from_rank_0(c10d::ProcessGroup& group, const std::vector<at::Tensor>& tensors);
+double max_over_ranks(c10d::ProcessGroup& group, double value, at::Device device);
 
-// Replaces each gradient with its mean over the ranks, summed in at least fp32. A missing gradient counts as zero. One
-// that is missing on every rank stays so, and the optimizer passes over that parameter as it would without the split.
-void average_gradients(c10d::ProcessGroup& group, const std::vector<at::Tensor>& parameters);
+// Gloo aborts and NCCL hangs on buffers of unequal size, so ranks compare what they are about to send by a hash.
+bool same_on_all_ranks(c10d::ProcessGroup& group, const std::string& text, at::Device device);
+
+// Runs `work`, which must not communicate. If it throws on any rank, every rank throws, starting with `context`.
+void succeed_together(c10d::ProcessGroup& group, const std::string& context, at::Device device,
+                      const std::function<void()>& work);
+
+// Overwrites `tensors` with rank 0's. If their number, shapes or dtypes differ between ranks, it throws on every rank.
+void copy_from_rank_0(c10d::ProcessGroup& group, const std::vector<at::Tensor>& tensors, int64_t bucket_bytes);
+
+// Replaces the gradient of each master weight with its mean over the ranks. A missing gradient counts as zero. One
+// that is missing on every rank stays so, and the optimizer passes over that weight as it would without the split.
+void average_gradients(c10d::ProcessGroup& group, const std::vector<at::Tensor>& masters, int64_t bucket_bytes);
 
 }  // namespace isoloss::engine

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace isoloss::engine {
@@ -10,23 +11,38 @@ enum class Reduction {
   kBatchMean,  // every micro-batch of the step counts the same
 };
 
-// One rank's micro-batches of one step, and how much each counts in the step's loss.
-class Window {
- public:
+// The name of the term in a window or an evaluation that was given no names.
+inline constexpr const char* kOnlyTerm = "loss";
+
+// One term of the step's loss, which is the sum over terms of the weight times the term's mean over the whole step.
+struct Term {
   // One count for each micro-batch, in the order of the calls to `backward`. A count may be 0, and there may be none.
-  static Window token_mean(std::vector<int64_t> target_counts);
+  static Term token_mean(std::string name, double weight, std::vector<int64_t> target_counts);
 
   // The mean of micro-batch means, which depends on the split unless all micro-batches have as many targets.
+  static Term batch_mean(std::string name, double weight, int64_t length);
+
+  std::string name;
+  double weight = 1;  // 0 reports the term without training on it
+  Reduction reduction = Reduction::kTokenMean;
+  std::vector<int64_t> counts;
+};
+
+// One rank's micro-batches of one step, and how much each counts in each term of the step's loss.
+class Window {
+ public:
+  // Windows of one term, of weight 1.
+  static Window token_mean(std::vector<int64_t> target_counts);
   static Window batch_mean(int64_t length);
 
-  Reduction reduction() const { return reduction_; }
-  const std::vector<int64_t>& counts() const { return counts_; }
+  // All ranks give the same names, weights and reductions, in the same order.
+  explicit Window(std::vector<Term> terms);
+
+  const std::vector<Term>& terms() const { return terms_; }
+  size_t length() const { return terms_.front().counts.size(); }
 
  private:
-  Window(Reduction reduction, std::vector<int64_t> counts);
-
-  Reduction reduction_;
-  std::vector<int64_t> counts_;
+  std::vector<Term> terms_;
 };
 
 }  // namespace isoloss::engine
