@@ -46,19 +46,6 @@ void backward_row(const CrossEntropyArgs& args, int64_t row, SoftmaxState state,
   store_one(static_cast<float>((probability - 1) * scale), out, target);
 }
 
-// Calls `body` with a value of the element type.
-template <class Body>
-void with_element(Dtype dtype, const Body& body) {
-  switch (dtype) {
-    case Dtype::kFloat32:
-      return body(float{});
-    case Dtype::kBfloat16:
-      return body(Bfloat16{});
-    case Dtype::kFloat16:
-      return body(Float16{});
-  }
-}
-
 void forward_rows(const CrossEntropyArgs& args, double* losses, SoftmaxState* states, int64_t begin, int64_t end) {
   with_element(args.dtype, [&]<class T>(T) {
     for (int64_t row = begin; row < end; ++row) states[row] = forward_row<T>(args, row, losses[row]);

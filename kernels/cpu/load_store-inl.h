@@ -96,6 +96,19 @@ HWY_INLINE void store(Floats values, Float16* to) {
 
 #endif
 
+// Calls `body` with a value of the element type.
+template <class Body>
+void with_element(Dtype dtype, const Body& body) {
+  switch (dtype) {
+    case Dtype::kFloat32:
+      return body(float{});
+    case Dtype::kBfloat16:
+      return body(Bfloat16{});
+    case Dtype::kFloat16:
+      return body(Float16{});
+  }
+}
+
 // Reads `count` <= lanes() elements and touches nothing past them. The other lanes hold `padding`.
 template <class T>
 HWY_INLINE Floats load_part(const T* from, int64_t count, float padding) {

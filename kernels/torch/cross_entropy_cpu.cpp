@@ -9,6 +9,7 @@
 
 #include "isoloss/kernels/cpu/cross_entropy.h"
 #include "isoloss/kernels/torch/arguments.h"
+#include "isoloss/kernels/torch/dtype.h"
 #include "isoloss/kernels/torch/huge_pages.h"
 #include "isoloss/kernels/torch/threads.h"
 
@@ -24,10 +25,9 @@ kernels::StridedRows<Void> rows_of(const at::Tensor& tensor, Void* data) {
 }
 
 kernels::CrossEntropyArgs kernel_args(const at::Tensor& logits, const Targets& targets) {
-  const kernels::Dtype dtype = logits.scalar_type() == at::kFloat      ? kernels::Dtype::kFloat32
-                               : logits.scalar_type() == at::kBFloat16 ? kernels::Dtype::kBfloat16
-                                                                       : kernels::Dtype::kFloat16;
-  return {.dtype = dtype, .logits = rows_of(logits, logits.const_data_ptr()), .targets = targets.classes.data()};
+  return {.dtype = *kernel_dtype(logits),
+          .logits = rows_of(logits, logits.const_data_ptr()),
+          .targets = targets.classes.data()};
 }
 
 std::vector<int64_t> loss_shape(const at::Tensor& labels, const CrossEntropyOptions& options) {

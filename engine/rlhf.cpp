@@ -1,0 +1,181 @@
+#include "isoloss/engine/rlhf.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <initializer_list>
+
+namespace isoloss::engine {
+namespace {
+
+enum class Kind { kReal, kIds, kMask };
+
+struct Argument {
+  const char* name;
+  const at::Tensor& tensor;
+  Kind kind = Kind::kReal;
+};
+
+void check_kind(const char* op, const Argument& argument) {
+  const auto& [name, tensor, kind] = argument;
+  TORCH_CHECK_VALUE(tensor.defined(), op, ": ", name, " must be a tensor, but got an undefined one");
+  const at::ScalarType dtype = tensor.scalar_type();
+  TORCH_CHECK_TYPE(kind != Kind::kReal || at::isFloatingType(dtype), op, ": ", name,
+                   " must be floating point, but got ", dtype);
+  TORCH_CHECK_TYPE(kind != Kind::kIds || at::isIntegralType(dtype, /*includeBool=*/false), op, ": ", name,
+                   " must be integers, but got ", dtype);
+  TORCH_CHECK_TYPE(kind != Kind::kMask || dtype == at::kBool, op, ": ", name, " must be boolean, but got ", dtype);
+}
+
+// Broadcasting [B, T, 1] against [B, T] would give a wrong loss in silence, so shapes must be equal.
+void check_alike(const char* op, std::initializer_list<Argument> arguments) {
+  const Argument& first = *arguments.begin();
+  for (const Argument& argument : arguments) {
+    check_kind(op, argument);
+    TORCH_CHECK_VALUE(argument.tensor.sizes() == first.tensor.sizes(), op, ": ", argument.name, " must have the shape ",
+                      first.tensor.sizes(), " of ", first.name, ", but got ", argument.tensor.sizes());
+    TORCH_CHECK_VALUE(argument.tensor.device() == first.tensor.device(), op, ": ", argument.name, " must be on ",
+                      first.tensor.device(), " with ", first.name, ", but got ", argument.tensor.device());
+  }
+}
+
+void check_rows(const char* op, const char* name, const at::Tensor& tensor) {
+  TORCH_CHECK_VALUE(tensor.dim() == 2, op, ": ", name, " must have the shape [B, T], but got ", tensor.sizes());
+}
+
+void check_not_negative(const char* op, const char* name, double value) {
+  TORCH_CHECK_VALUE(value >= 0, op, ": ", name, " must be at least 0, but got ", value);
+}
+
+at::ScalarType loss_dtype(const at::Tensor& output, bool compute_fp32_loss) {
+  return compute_fp32_loss ? at::promote_types(output.scalar_type(), at::kFloat) : output.scalar_type();
+}
+
+// Masking the inputs, and not only the losses, keeps a NaN in the padding out of the gradient.
+at::Tensor within(const at::Tensor& mask, const at::Tensor& values, at::ScalarType dtype) {
+  return at::where(mask, values.to(dtype), 0);
+}
+
+// The losses must be 0 outside the response.
+Loss response_mean(const at::Tensor& losses, const at::Tensor& response) {
+  const auto targets = response.sum().item<int64_t>();
+  return {losses.sum() / std::max<int64_t>(targets, 1), targets};
+}
+
+// [P, 1]: the count of positions before each sequence's end.
+at::Tensor lengths(const at::Tensor& ids, const PairwiseRewardOptions& options) {
+  return ids.eq(options.pad_token).cumsum(1).le(options.num_padding_at_beginning).sum(1, /*keepdim=*/true);
+}
+
+}  // namespace
+
+PairwiseReward pairwise_reward_loss(const at::Tensor& chosen_ids, const at::Tensor& rejected_ids,
+                                    const at::Tensor& chosen_rewards, const at::Tensor& rejected_rewards,
+                                    const PairwiseRewardOptions& options) {
+  constexpr const char* kOp = "pairwise_reward_loss";
+  check_alike(kOp, {{"chosen_ids", chosen_ids, Kind::kIds},
+                    {"rejected_ids", rejected_ids, Kind::kIds},
+                    {"chosen_rewards", chosen_rewards},
+                    {"rejected_rewards", rejected_rewards}});
+  check_rows(kOp, "chosen_ids", chosen_ids);
+  check_not_negative(kOp, "num_padding_at_beginning", static_cast<double>(options.num_padding_at_beginning));
+  const int64_t pairs = chosen_ids.size(0);
+  const int64_t length = chosen_ids.size(1);
+
+  const at::Tensor chosen_lengths = lengths(chosen_ids, options);
+  const at::Tensor rejected_lengths = lengths(rejected_ids, options);
+  const at::Tensor positions = at::arange(length, chosen_lengths.options());
+  const at::Tensor differ = chosen_ids.ne(rejected_ids);
+  const at::Tensor span = at::where(differ.any(1, /*keepdim=*/true),
+                                    differ.cumsum(1).gt(0) & positions.lt(chosen_lengths.maximum(rejected_lengths)),
+                                    positions.eq(length - 1));
+  const at::Tensor span_sizes = span.sum(1);
+  const at::Tensor empty = chosen_lengths.minimum(rejected_lengths).eq(0).flatten();
+  const at::Tensor bad = (empty | span_sizes.eq(0)).nonzero();
+  if (bad.numel() > 0) {
+    const auto pair = bad[0].item<int64_t>();
+    TORCH_CHECK_VALUE(false, kOp, ": a pair needs tokens to compare before pad token ", options.pad_token,
+                      " ends it, but pair ", pair,
+                      empty[pair].item<bool>() ? " has an empty sequence" : " differs only after both ends",
+                      " (num_padding_at_beginning is ", options.num_padding_at_beginning, ")");
+  }
+
+  const at::ScalarType dtype = loss_dtype(chosen_rewards, options.compute_fp32_loss);
+  const at::Tensor margins = within(span, chosen_rewards, dtype) - within(span, rejected_rewards, dtype);
+  const at::Tensor losses = at::where(span, -at::log_sigmoid(margins), 0).sum(1) / span_sizes;
+  return {.loss = {losses.sum() / std::max<int64_t>(pairs, 1), pairs},
+          .chosen_scores = chosen_rewards.gather(1, chosen_lengths - 1).squeeze(1).to(dtype),
+          .rejected_scores = rejected_rewards.gather(1, rejected_lengths - 1).squeeze(1).to(dtype)};
+}
+
+Loss ppo_actor_loss(const at::Tensor& log_probs, const at::Tensor& old_log_probs, const at::Tensor& advantages,
+                    const at::Tensor& response, const PpoLossOptions& options) {
+  constexpr const char* kOp = "ppo_actor_loss";
+  check_alike(kOp, {{"log_probs", log_probs},
+                    {"old_log_probs", old_log_probs},
+                    {"advantages", advantages},
+                    {"response", response, Kind::kMask}});
+  check_not_negative(kOp, "clip", options.clip);
+  const at::ScalarType dtype = loss_dtype(log_probs, options.compute_fp32_loss);
+  const at::Tensor ratio = (within(response, log_probs, dtype) - within(response, old_log_probs.detach(), dtype)).exp();
+  const at::Tensor cost = -within(response, advantages.detach(), dtype);
+  return response_mean(at::maximum(cost * ratio, cost * ratio.clamp(1 - options.clip, 1 + options.clip)), response);
+}
+
+Loss ppo_critic_loss(const at::Tensor& values, const at::Tensor& old_values, const at::Tensor& returns,
+                     const at::Tensor& response, const PpoLossOptions& options) {
+  constexpr const char* kOp = "ppo_critic_loss";
+  check_alike(
+      kOp, {{"values", values}, {"old_values", old_values}, {"returns", returns}, {"response", response, Kind::kMask}});
+  check_not_negative(kOp, "clip", options.clip);
+  const at::ScalarType dtype = loss_dtype(values, options.compute_fp32_loss);
+  const at::Tensor value = within(response, values, dtype);
+  const at::Tensor old_value = within(response, old_values.detach(), dtype);
+  const at::Tensor goal = within(response, returns.detach(), dtype);
+  const at::Tensor clipped = value.clamp(old_value - options.clip, old_value + options.clip);
+  return response_mean(at::maximum((value - goal).square(), (clipped - goal).square()) / 2, response);
+}
+
+at::Tensor ppo_rewards(const at::Tensor& log_probs, const at::Tensor& reference_log_probs, const at::Tensor& scores,
+                       const at::Tensor& response, const PpoRewardOptions& options) {
+  constexpr const char* kOp = "ppo_rewards";
+  check_alike(
+      kOp,
+      {{"log_probs", log_probs}, {"reference_log_probs", reference_log_probs}, {"response", response, Kind::kMask}});
+  check_rows(kOp, "log_probs", log_probs);
+  check_alike(kOp, {{"the response's rows", response.any(1), Kind::kMask}, {"scores", scores}});
+  check_not_negative(kOp, "kl", options.kl);
+  check_not_negative(kOp, "score_clip", options.score_clip);
+  const at::NoGradGuard no_grad;
+  const at::ScalarType dtype = loss_dtype(log_probs, options.compute_fp32_loss);
+  const at::Tensor is_last = response & response.flip(1).cumsum(1).flip(1).eq(1);
+  const at::Tensor score = scores.to(dtype).clamp(-options.score_clip, options.score_clip).unsqueeze(1);
+  return options.kl * (within(response, reference_log_probs, dtype) - within(response, log_probs, dtype)) +
+         within(is_last, score, dtype);
+}
+
+Advantages ppo_advantages(const at::Tensor& rewards, const at::Tensor& values, const at::Tensor& response,
+                          const PpoAdvantageOptions& options) {
+  constexpr const char* kOp = "ppo_advantages";
+  check_alike(kOp, {{"rewards", rewards}, {"values", values}, {"response", response, Kind::kMask}});
+  check_rows(kOp, "rewards", rewards);
+  TORCH_CHECK_VALUE(0 <= options.gamma && options.gamma <= 1 && 0 <= options.lambda && options.lambda <= 1, kOp,
+                    ": gamma and lambda must be in [0, 1], but got ", options.gamma, " and ", options.lambda);
+  const at::NoGradGuard no_grad;
+  const at::ScalarType dtype = loss_dtype(values, options.compute_fp32_loss);
+  const at::Tensor value = within(response, values, dtype);
+  // With each row's response moved to its front, the next token is the next column, and zeros follow the last.
+  const at::Tensor order = (~response).to(at::kByte).argsort(/*stable=*/true, /*dim=*/1, /*descending=*/false);
+  const at::Tensor packed_values = value.gather(1, order);
+  const at::Tensor sums = within(response, rewards, dtype).gather(1, order) - packed_values;
+  sums.slice(1, 0, -1).add_(packed_values.slice(1, 1), options.gamma);
+  // Each pass doubles how far the discounted sums reach, so there are log2(T) of them and not T.
+  double discount = options.gamma * options.lambda;
+  for (int64_t reach = 1; reach < sums.size(1); reach *= 2, discount *= discount) {
+    sums.slice(1, 0, -reach).add_(sums.slice(1, reach) * discount);
+  }
+  const at::Tensor advantages = sums.scatter(1, order, sums);
+  return {.advantages = advantages, .returns = advantages + value};
+}
+
+}  // namespace isoloss::engine
