@@ -93,6 +93,18 @@ Saved read_matching(InputArchive& archive, const Updater& updater, const std::ve
   return saved;
 }
 
+// An optimizer can only load into itself, and may fail halfway. So it tries with its own state and groups set aside.
+void check_loads(torch::optim::Optimizer& optimizer, InputArchive& archive) {
+  std::vector<torch::optim::OptimizerParamGroup> groups = optimizer.param_groups();
+  optimizer.param_groups().swap(groups);
+  auto state = std::exchange(optimizer.state(), {});
+  const auto put_back = c10::make_scope_exit([&] {
+    optimizer.state() = std::move(state);
+    optimizer.param_groups().swap(groups);
+  });
+  optimizer.load(archive);
+}
+
 }  // namespace
 
 std::vector<at::Tensor> model_state(const MasterWeights& weights, const std::vector<at::Tensor>& buffers) {
@@ -121,30 +133,22 @@ void load_checkpoint(c10d::ProcessGroup& replicas, const std::filesystem::path& 
   const std::vector<at::Tensor> state = model_state(updater.weights(), buffers);
   const at::Device device = state.front().device();
 
-  // An optimizer can only load into itself, so its state is set aside until every rank has succeeded. That also drops
-  // the state of a parameter for which the file has none.
-  torch::optim::Optimizer& optimizer = updater.optimizer();
-  std::vector<torch::optim::OptimizerParamGroup> old_groups = optimizer.param_groups();
-  auto old_state = std::exchange(optimizer.state(), {});
-  auto roll_back = c10::make_scope_exit([&] {
-    optimizer.state() = std::move(old_state);
-    optimizer.param_groups().swap(old_groups);
-  });
-
   Saved saved{{}, updater.scaler()};
+  InputArchive optimizer_state;
   succeed_together(replicas, c10::str("load: cannot use ", path), device, [&] {
     InputArchive archive = open(path, device);
     saved = read_matching(archive, updater, state);
-    InputArchive optimizer_archive;
-    archive.read("optimizer", optimizer_archive);
-    optimizer.load(optimizer_archive);
+    archive.read("optimizer", optimizer_state);
+    check_loads(updater.optimizer(), optimizer_state);
   });
   const std::string position = c10::str(saved.updates, " updates and scale ", saved.scaler.scale());
   TORCH_CHECK(same_on_all_ranks(replicas, position, device),
               "load: all ranks must read the same checkpoint, but they differ; that of rank ", replicas.getRank(),
               " has ", position);
-  roll_back.release();
 
+  // Loading would keep the state of a parameter for which the file has none.
+  updater.optimizer().state().clear();
+  updater.optimizer().load(optimizer_state);
   for (size_t i = 0; i < state.size(); ++i) state[i].copy_(saved.tensors[i]);
   updater.restore(saved.scaler, saved.updates);
 }

@@ -35,7 +35,7 @@ void RunningMeans::add(const Losses& losses) {
   for (const auto& [name, loss] : losses) {
     if (loss.targets == 0) continue;
     Slot& slot = slots_.at(name);
-    const at::Tensor mean = loss.mean.detach().to(sums_.options());
+    const at::Tensor mean = loss.mean.detach().to(sums_.device());
     ops::scale_accumulate({sums_[slot.index]}, {mean}, static_cast<double>(loss.targets), /*accumulate=*/true);
     slot.count += loss.targets;
   }

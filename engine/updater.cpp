@@ -1,7 +1,5 @@
 #include "isoloss/engine/updater.h"
 
-#include <ATen/ops/_foreach_mul.h>
-#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/optim/lbfgs.h>
 #include <torch/optim/optimizer.h>
@@ -31,10 +29,7 @@ std::vector<at::Tensor> dense_gradients(const std::vector<at::Tensor>& parameter
 }  // namespace
 
 double unscale_gradients(const std::vector<at::Tensor>& parameters, double scale) {
-  const c10::NoGradGuard no_grad;
-  const std::vector<at::Tensor> gradients = dense_gradients(parameters);
-  if (gradients.empty()) return 0;
-  const auto [non_finite, squares] = ops::unscale_check_norm(gradients, 1 / scale);
+  const auto [non_finite, squares] = ops::unscale_check_norm(dense_gradients(parameters), 1 / scale);
   return non_finite ? std::numeric_limits<double>::infinity() : squares;
 }
 
@@ -79,9 +74,9 @@ void Updater::restore(const GradScaler& scaler, int64_t updates) {
 void Updater::clip(double norm) const {
   if (!max_grad_norm_) return;
   const double factor = *max_grad_norm_ / (norm + kClipEpsilon);
-  const c10::NoGradGuard no_grad;
+  if (factor >= 1) return;
   const std::vector<at::Tensor> gradients = dense_gradients(weights_.masters());
-  if (factor < 1 && !gradients.empty()) at::_foreach_mul_(gradients, factor);
+  ops::scale_accumulate(gradients, gradients, factor, /*accumulate=*/false);
 }
 
 // Between steps the optimizer holds its base rates, so that the schedule's only state is the number of updates.
