@@ -1,4 +1,4 @@
-isoloss_test(reference reference_test.cpp)
+isoloss_test(reference reference_test.cpp rlhf_test.cpp)
 isoloss_use_torch(reference_test PRIVATE)
 target_link_libraries(reference_test PRIVATE isoloss::reference)
 
