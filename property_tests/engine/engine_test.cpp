@@ -7,25 +7,22 @@
 #include <torch/optim/sgd.h>
 
 #include <cmath>
+#include <functional>
+#include <tuple>
 
+#include "fixtures.h"
+#include "isoloss/engine/buckets.h"
 #include "isoloss/engine/comm/in_process.h"
 #include "isoloss/reference/cross_entropy.h"
 
 namespace isoloss::engine {
 namespace {
 
-using Group = c10::intrusive_ptr<c10d::ProcessGroup>;
 using Split = std::vector<std::vector<int64_t>>;  // one step's target counts: [rank][micro-batch]
 
 constexpr int64_t kVocabulary = 11;
 constexpr int64_t kLength = 7;
 constexpr double kFp32Tolerance = 1e-5;  // about 20 ulps of a loss or a logit near 4
-
-auto raises(const char* text) { return testing::ThrowsMessage<c10::Error>(testing::HasSubstr(text)); }
-
-at::Tensor parameter(double value, at::ScalarType dtype = at::kFloat) {
-  return at::full({}, value, dtype).requires_grad_();
-}
 
 // For a bigram model, whose logits are the rows of a table.
 struct Batch {
@@ -78,7 +75,8 @@ void check_against_unsplit(const std::vector<Split>& steps, Reduction reduction)
     for (int rank = 0; rank < world_size; ++rank) {
       for (size_t i = 0; i < steps[s][rank].size(); ++i) {
         const auto& [tokens, labels] = batches[s][rank][i];
-        const at::Tensor losses = reference::next_token_losses(at::embedding(table, tokens), labels).sum();
+        const at::Tensor losses =
+            reference::token_losses(at::embedding(table, tokens).slice(1, 0, -1), labels.slice(1, 1)).sum();
         const int64_t targets = steps[s][rank][i];
         sum = sum + (reduction == Reduction::kTokenMean ? losses : losses / std::max<int64_t>(targets, 1));
         count += reduction == Reduction::kTokenMean ? targets : 1;
@@ -94,7 +92,6 @@ void check_against_unsplit(const std::vector<Split>& steps, Reduction reduction)
 
 TEST(Engine, AnySplitEqualsTheUnsplitStep) {
   EXPECT_TRUE(rc::check([] {
-    const auto in_range = [](int64_t low, int64_t high) { return rc::gen::resize(100, rc::gen::inRange(low, high)); };
     at::manual_seed(*in_range(0, 1000));
     std::vector<Split> steps(*in_range(1, 4), Split(*in_range(1, 9)));
     for (Split& split : steps) {
@@ -137,6 +134,7 @@ TEST(Engine, AStepWithoutATargetChangesNothing) {
   const StepResult result = engine.step();
   EXPECT_EQ(result.loss, 0);
   EXPECT_EQ(result.count, 0);
+  EXPECT_TRUE(result.skipped);
   EXPECT_EQ(w.item<float>(), 1);
   EXPECT_TRUE(optimizer.state().empty());
 }
@@ -153,6 +151,114 @@ TEST(Engine, ParametersMayBeUnusedOnSomeRanksOrAll) {
     EXPECT_EQ(second.item<float>(), 0.25);
     EXPECT_EQ(unused.item<float>(), 1);
   });
+}
+
+TEST(Engine, ForwardReturnsWhatTheModelReturns) {
+  struct TwoHeads {
+    at::Tensor w;
+    std::tuple<at::Tensor, int> forward(int tag) const { return {w, tag}; }
+  };
+  const TwoHeads model{parameter(3)};
+  torch::optim::SGD optimizer({model.w}, 1.0);
+  Engine engine(optimizer, {.scaler = GradScaler::fixed(8)});
+  engine.begin_step(Window::batch_mean(4));
+  EXPECT_TRUE(std::get<0>(engine.forward(model, 7)).is_same(model.w));
+  EXPECT_EQ(std::get<1>(engine.forward(&model, 7)), 7);
+  EXPECT_EQ(&engine.forward([&]() -> const at::Tensor& { return model.w; }), &model.w);
+}
+
+// Each term has its own weight, parameter and counts, and is the mean square of its parameter minus some samples.
+TEST(Engine, EachTermHasItsOwnMeanInStepsAndEvaluation) {
+  EXPECT_TRUE(rc::check([] {
+    using Samples = std::map<std::string, at::Tensor>;
+    const std::map<std::string, double> weights{{"lm", 1}, {"entropy", -0.25}, {"watched", 0}};
+    at::manual_seed(*in_range(0, 1000));
+    std::vector<std::vector<Samples>> windows(*in_range(1, 5));
+    Samples all;
+    for (const auto& [name, weight] : weights) all[name] = at::empty({0}, at::kDouble);
+    for (auto& window : windows) {
+      window.resize(*in_range(0, 4));
+      for (Samples& batch : window) {
+        for (auto& [name, samples] : all) {
+          batch[name] = at::randn({*in_range(0, 4)}, at::kDouble);
+          samples = at::cat({samples, batch[name]});
+        }
+      }
+    }
+    const int64_t bucket_bytes = *rc::gen::element(1, 16, 1000);
+
+    StepResult result;
+    Means evaluated;
+    Samples trained;
+    run_in_process(std::ssize(windows), [&](Group group) {
+      const std::vector<Samples>& window = windows[group->getRank()];
+      Samples model;
+      std::vector<at::Tensor> parameters;
+      std::vector<Term> terms;
+      for (const auto& [name, weight] : weights) {
+        parameters.push_back(model[name] = parameter(1, at::kDouble));
+        terms.push_back(Term::token_mean(name, weight, {}));
+        for (const Samples& batch : window) terms.back().counts.push_back(batch.at(name).numel());
+      }
+      const auto losses_of = [&](const Samples& batch) {
+        Losses losses;
+        for (const auto& [name, x] : batch) {
+          // The mean of no samples is NaN. One term leaves it out, and the others hand it in.
+          if (x.numel() > 0 || name != "lm") losses[name] = {(model[name] - x).square().mean(), x.numel()};
+        }
+        return losses;
+      };
+      torch::optim::SGD optimizer(parameters, 1.0);
+      Engine engine(optimizer, {.group = group, .bucket_bytes = bucket_bytes});
+      const Means means = engine.evaluate({"lm", "entropy", "watched"}, window, losses_of);
+      engine.begin_step(Window(terms));
+      for (const Samples& batch : window) engine.backward(losses_of(batch));
+      const StepResult step = engine.step();
+      if (group->getRank() == 0) std::tie(result, evaluated, trained) = std::tie(step, means, model);
+    });
+
+    double loss = 0;
+    for (const auto& [name, x] : all) {
+      const double count = std::max<double>(x.numel(), 1);
+      const double mean = (1 - x).square().sum().item<double>() / count;
+      const double gradient = weights.at(name) * 2 * (1 - x).sum().item<double>() / count;
+      for (const Mean& got : {result.terms.at(name), evaluated.at(name)}) {
+        RC_ASSERT(got.count == x.numel());
+        RC_ASSERT(std::abs(got.value - mean) < 1e-12);
+      }
+      RC_ASSERT(std::abs(trained[name].item<double>() - (1 - gradient)) < 1e-12);
+      loss += weights.at(name) * mean;
+    }
+    RC_ASSERT(std::abs(result.loss - loss) < 1e-12);
+  }));
+}
+
+TEST(Engine, LossesMustMatchTheWindowsTerms) {
+  const at::Tensor w = parameter(4);
+  torch::optim::SGD optimizer({w}, 1.0);
+  Engine engine(optimizer);
+  const Term a = Term::token_mean("a", 1, {2}), b = Term::batch_mean("b", 0.5, 1);
+  EXPECT_THAT([&] { Window({a, a}); }, raises("'a' comes twice"));
+  EXPECT_THAT([&] { Window({a, Term::batch_mean("b", 1, 3)}); }, raises("'a' has 1 and 'b' has 3"));
+  EXPECT_THAT([&] { Window({Term::batch_mean("b", NAN, 1)}); }, raises("must be finite"));
+  EXPECT_THAT([&] { engine.evaluate(std::vector{Loss{w, -1}}, std::identity{}); }, raises("but is -1"));
+
+  engine.begin_step(Window({a, b}));
+  EXPECT_THAT([&] { engine.backward(w); }, raises("several terms (a, b)"));
+  EXPECT_THAT([&] { engine.backward({{"a", {w, 2}}}); }, raises("a loss for 'b'"));
+  EXPECT_THAT([&] { engine.backward({{"a", {w, 2}}, {"c", {w, 1}}}); }, raises("none is named 'c'"));
+  EXPECT_THAT([&] { engine.backward({{"a", {w, 2}}, {"b", {w.detach(), 1}}}); }, raises("'b' must require a gradient"));
+  EXPECT_EQ(engine.scale_loss({{"a", {w, 2}}, {"b", {3 * w, 9}}}).item<float>(), 10);
+  EXPECT_EQ(engine.backward({{"a", {w, 2}}, {"b", {3 * w, 9}}}).item<float>(), 10);
+  EXPECT_EQ(engine.step().terms.at("b").value, 12);
+  EXPECT_EQ(w.item<float>(), 4 - 2.5);
+}
+
+TEST(Engine, BucketsHoldOneDtypeUpToTheirSize) {
+  const std::vector<at::Tensor> tensors{at::ones(2), at::ones(1, at::kDouble), at::ones(2), at::ones(9), at::ones(1)};
+  std::vector<int64_t> sizes;
+  for (const Bucket& bucket : buckets_of(tensors, 16)) sizes.push_back(flat_buffer(bucket).numel());
+  EXPECT_THAT(sizes, testing::ElementsAre(4, 1, 9, 1));
 }
 
 TEST(Engine, MisuseRaisesAndChangesNothing) {
@@ -184,7 +290,11 @@ TEST(Engine, RanksThatDisagreeAllRaise) {
     EXPECT_THAT([&] { Engine(transposed, {.group = group}); }, raises("same shapes and dtypes"));
 
     torch::optim::SGD optimizer({parameter(1)}, 1.0);
+    EXPECT_THAT([&] { Engine(optimizer, {.group = group, .scaler = GradScaler::fixed(first ? 2 : 4)}); },
+                raises("the same options"));
     Engine engine(optimizer, {.group = group});
+    EXPECT_THAT([&] { engine.evaluate({first ? "a" : "b"}, std::vector<Losses>{}, std::identity{}); },
+                raises("the same terms"));
     EXPECT_THAT([&] { engine.begin_step(first ? Window::token_mean({1}) : Window::batch_mean(1)); },
                 raises("one reduction"));
     EXPECT_NO_THROW(engine.begin_step(Window::batch_mean(1)));
