@@ -1,9 +1,11 @@
 #include "isoloss/engine/losses.h"
 
 #include <ATen/ATen.h>
+#include <ATen/Parallel.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -142,6 +144,7 @@ struct NamedLoss {
 class Losses : public testing::TestWithParam<NamedLoss> {
  protected:
   static Results run(const Draw& draw) {
+    at::set_num_threads(1);
     at::manual_seed(draw.seed);
     return GetParam().run(draw);
   }
