@@ -51,7 +51,7 @@ void check_against_unsplit(const std::vector<Split>& steps, Reduction reduction)
 
   std::vector<at::Tensor> replicas(world_size);
   const at::Tensor start = weights[0];
-  run_in_process(world_size, [&](Group group) {
+  run_in_process(world_size, [&](const Group& group) {
     const int rank = group->getRank();
     const at::Tensor table = replicas[rank] = (start * (rank + 1)).requires_grad_();
     torch::optim::SGD optimizer({table}, 1.0);
@@ -105,7 +105,7 @@ TEST(Engine, AnySplitEqualsTheUnsplitStep) {
 }
 
 TEST(Engine, BackwardReturnsTheShareThatScaleLossGives) {
-  run_in_process(2, [](Group group) {
+  run_in_process(2, [](const Group& group) {
     const at::Tensor w = parameter(6);
     torch::optim::SGD optimizer({w}, 1.0);
     Engine engine(optimizer, {.group = group});
@@ -140,7 +140,7 @@ TEST(Engine, AStepWithoutATargetChangesNothing) {
 }
 
 TEST(Engine, ParametersMayBeUnusedOnSomeRanksOrAll) {
-  run_in_process(2, [](Group group) {
+  run_in_process(2, [](const Group& group) {
     const at::Tensor first = parameter(1), second = parameter(1, at::kBFloat16), unused = parameter(1);
     torch::optim::SGD optimizer({first, second, unused}, torch::optim::SGDOptions(1.0).weight_decay(0.25));
     Engine engine(optimizer, {.group = group});
@@ -190,7 +190,7 @@ TEST(Engine, EachTermHasItsOwnMeanInStepsAndEvaluation) {
     StepResult result;
     Means evaluated;
     Samples trained;
-    run_in_process(std::ssize(windows), [&](Group group) {
+    run_in_process(std::ssize(windows), [&](const Group& group) {
       const std::vector<Samples>& window = windows[group->getRank()];
       Samples model;
       std::vector<at::Tensor> parameters;
@@ -284,7 +284,7 @@ TEST(Engine, MisuseRaisesAndChangesNothing) {
 }
 
 TEST(Engine, RanksThatDisagreeAllRaise) {
-  run_in_process(2, [](Group group) {
+  run_in_process(2, [](const Group& group) {
     const bool first = group->getRank() == 0;
     torch::optim::SGD transposed({at::ones({first ? 2 : 3, first ? 3 : 2}).requires_grad_()}, 1.0);
     EXPECT_THAT([&] { Engine(transposed, {.group = group}); }, raises("same shapes and dtypes"));

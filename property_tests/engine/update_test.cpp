@@ -29,7 +29,7 @@ StepResult step_on(Engine& engine, const at::Tensor& loss) {
 
 TEST(Scaling, TheClippedUpdateDoesNotDependOnTheFactor) {
   for (const double scale : {0.25, 1.0, 1024.0}) {
-    run_in_process(2, [&](Group group) {
+    run_in_process(2, [&](const Group& group) {
       const at::Tensor a = parameter(1, at::kHalf), b = parameter(1);
       optim::SGD optimizer({a, b}, 1.0);
       Engine engine(optimizer, {.group = group, .scaler = GradScaler::fixed(scale), .max_grad_norm = 2.5});
@@ -54,7 +54,7 @@ TEST(Scaling, TheFactorSavesAGradientThatFp16WouldLose) {
 }
 
 TEST(Scaling, AnOverflowOnOneRankSkipsTheStepOnAll) {
-  run_in_process(3, [](Group group) {
+  run_in_process(3, [](const Group& group) {
     const at::Tensor w = parameter(0, at::kHalf);
     optim::SGD optimizer({w}, optim::SGDOptions(1.0).momentum(0.5));
     Engine engine(optimizer, {.group = group,
@@ -186,7 +186,7 @@ class Checkpoint : public testing::Test {
 TEST_F(Checkpoint, AResumedRunEqualsAnUnbrokenOne) {
   for (int kind = 0; kind < kOptimizers; ++kind) {
     for (const int pause : {0, 4}) {
-      run_in_process(2, [&](Group group) {
+      run_in_process(2, [&](const Group& group) {
         Training unbroken(kind, group), resumed(kind, group, 2);
         unbroken.train(0, pause);
         unbroken.engine.save(file_);
@@ -209,7 +209,7 @@ TEST_F(Checkpoint, ABadFileRaisesOnEveryRankAndChangesNothing) {
   fs::copy(file_, folder_ / "cut");
   fs::resize_file(folder_ / "cut", fs::file_size(file_) / 2);
 
-  run_in_process(2, [&](Group group) {
+  run_in_process(2, [&](const Group& group) {
     const bool first = group->getRank() == 0;
     Training troubled(2, group), calm(2, group);
     troubled.train(0, 2);
