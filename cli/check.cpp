@@ -55,7 +55,7 @@ class Check {
         report_{.seed = arguments.settings.seed, .environment = environment()} {}
 
   reports::ExitStatus run() {
-    std::vector<NamedSubject> subjects = find_subjects(arguments_.subjects, arguments_.python, progress_);
+    std::vector<NamedSubject> subjects = find_subjects(arguments_, progress_);
     for (NamedSubject& subject : subjects) check_subject(subject);
     if (std::ranges::any_of(subjects, [](const NamedSubject& subject) { return subject.loaded.has_value(); })) {
       print(reports::closing_text(report_, style_));
@@ -76,7 +76,6 @@ class Check {
     reports::SubjectInfo info{.name = subject.name};
     std::vector<Result> results;
     if (subject.loaded) {
-      keep_variants(subject, arguments_.variants);
       info.versions = subject.loaded->versions;
       info.notes = subject.loaded->notes;
       print(reports::subject_text(info, style_));

@@ -13,6 +13,7 @@ struct CheckArguments {
   conformance::Settings settings;
   std::vector<std::string> variants;  // all of them if empty
   std::string python;
+  std::string device = "cpu";
   std::string json;
   std::string out;  // empty for the default, which is written only when something is wrong
   bool verbose = false;

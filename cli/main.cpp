@@ -47,7 +47,7 @@ void add_check_options(CLI::App& check, CheckArguments& arguments) {
       fmt::format("Seed of the cases (default: {})", settings.seed));
   add_number<int>(
       check, "--cases", 1, 100'000'000, [&](int cases) { settings.cases = cases; },
-      fmt::format("Cases drawn for each property (default: {})", settings.cases));
+      "Cases drawn for each property (default: 6, or fewer for a slow subject)");
   add_number<double>(
       check, "--timeout", 0.001, 1e6, [&](double limit) { settings.timeout = conformance::Seconds(limit); },
       fmt::format("Time limit for one case (default: {:g})", settings.timeout.count()))
@@ -66,6 +66,8 @@ void add_check_options(CLI::App& check, CheckArguments& arguments) {
                                         "Judge by this rule, whatever the subject declares")
       ->type_name("token-mean|batch-mean");
   add_python(check, arguments.python);
+  check.add_option("--device", arguments.device, "Where the ranks run: cpu over Gloo, or cuda over NCCL")
+      ->check(CLI::IsMember({"cpu", "cuda"}));
   check.add_option("--json", arguments.json, "Write the report to this file")->type_name("FILE");
   check.add_option("--out", arguments.out, "Folder for worker logs (default: isoloss-out)")->type_name("DIR");
   check.add_flag("-v,--verbose", arguments.verbose, "Print a line for each property");
@@ -93,7 +95,11 @@ int run(int argc, char** argv) {
   }
 
   if (check) {
-    if (arguments.subjects.empty()) arguments.subjects = {"engine"};
+    if (arguments.subjects.empty()) {
+      arguments.subjects = {"engine"};
+      // Without a subject this is a quick self-test, which need not wait for Python to import torch.
+      if (arguments.variants.empty() && arguments.device == "cpu") arguments.variants = {"in-process"};
+    }
     return run_check(arguments);
   }
   if (!list) throw UsageError("give a command, such as `isoloss check`; see `isoloss --help`");

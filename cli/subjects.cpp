@@ -49,45 +49,8 @@ void give_up(NamedSubject& subject, const LoadError& error, reports::Progress& p
   subject.error = error;
 }
 
-}  // namespace
-
-std::vector<CatalogueEntry> catalogue(const std::string& python) {
-  try {
-    std::vector<CatalogueEntry> entries = conformance::list_subjects(python_worker(python));
-    entries.insert(entries.begin(),
-                   {kEngine, "isoloss's own reference engine", subjects::load_in_process_engine().versions});
-    return entries;
-  } catch (const LoadError& error) {
-    throw UsageError(fmt::format("{} cannot run a worker ({}); give --python an environment with Python 3.10 or later",
-                                 python_worker(python).front(), error.what()));
-  }
-}
-
-std::vector<NamedSubject> find_subjects(const std::vector<std::string>& names, const std::string& python,
-                                        reports::Progress& progress) {
-  for (const std::string& name : names) {
-    if (is_function(name)) require_file(name);
-  }
-  const std::vector<CatalogueEntry> known = catalogue(python);
-  for (const std::string& name : names) {
-    if (!is_function(name)) entry_named(known, name);
-  }
-
-  std::vector<NamedSubject> found;
-  for (const std::string& name : names) {
-    if (std::ranges::count(found, name, &NamedSubject::name) > 0) continue;
-    NamedSubject& subject =
-        found.emplace_back(name, std::make_unique<conformance::Worker>(python_worker(python), name));
-    if (is_function(name)) {
-      load(subject, progress);
-    } else if (const std::string& problem = entry_named(known, name).problem; !problem.empty()) {
-      give_up(subject, LoadError(LoadError::Cause::kEnvironment, problem), progress);
-    }
-  }
-  return found;
-}
-
-void keep_variants(NamedSubject& subject, const std::vector<std::string>& names) {
+void keep_variants(NamedSubject& subject) {
+  const std::vector<std::string>& names = subject.variants;
   if (names.empty()) return;
   std::vector<std::string> known;
   for (const auto& variant : subject.loaded->variants) known.push_back(variant->declaration().variant);
@@ -100,11 +63,63 @@ void keep_variants(NamedSubject& subject, const std::vector<std::string>& names)
                 [&](const auto& variant) { return std::ranges::count(names, variant->declaration().variant) == 0; });
 }
 
+conformance::LoadedSubject load_variants(NamedSubject& subject) {
+  if (!subject.in_process) return subject.worker->load();
+  conformance::LoadedSubject loaded = subjects::load_in_process_engine();
+  if (subject.variants != std::vector{loaded.variants.front()->declaration().variant}) {
+    std::ranges::move(subject.worker->load().variants, std::back_inserter(loaded.variants));
+  }
+  return loaded;
+}
+
+}  // namespace
+
+std::vector<CatalogueEntry> catalogue(const std::string& python) {
+  try {
+    std::vector<CatalogueEntry> entries = conformance::list_subjects(python_worker(python));
+    // The engine is built against isoloss's own torch, and never runs under --python.
+    *std::ranges::find(entries, kEngine, &CatalogueEntry::name) = {kEngine, entry_named(entries, kEngine).summary,
+                                                                   subjects::load_in_process_engine().versions};
+    return entries;
+  } catch (const LoadError& error) {
+    throw UsageError(fmt::format("{} cannot run a worker ({}); give --python an environment with Python 3.10 or later",
+                                 python_worker(python).front(), error.what()));
+  }
+}
+
+std::vector<NamedSubject> find_subjects(const CheckArguments& arguments, reports::Progress& progress) {
+  const std::vector<std::string>& names = arguments.subjects;
+  for (const std::string& name : names) {
+    if (is_function(name)) require_file(name);
+  }
+  const std::vector<CatalogueEntry> known = catalogue(arguments.python);
+  for (const std::string& name : names) {
+    if (!is_function(name)) entry_named(known, name);
+  }
+
+  std::vector<NamedSubject> found;
+  for (const std::string& name : names) {
+    if (std::ranges::count(found, name, &NamedSubject::name) > 0) continue;
+    NamedSubject& subject = found.emplace_back(name, name == kEngine && arguments.device == "cpu");
+    subject.variants = arguments.variants;
+    subject.worker = std::make_unique<conformance::Worker>(
+        python_worker(name == kEngine ? "" : arguments.python),
+        conformance::LoadRequest{name, arguments.device, arguments.settings.max_world});
+    if (is_function(name)) {
+      load(subject, progress);
+    } else if (const std::string& problem = entry_named(known, name).problem; !problem.empty()) {
+      give_up(subject, LoadError(LoadError::Cause::kEnvironment, problem), progress);
+    }
+  }
+  return found;
+}
+
 void load(NamedSubject& subject, reports::Progress& progress) {
   if (subject.loaded || subject.error) return;
   progress.show_briefly("loading " + subject.name);
   try {
-    subject.loaded = subject.name == kEngine ? subjects::load_in_process_engine() : subject.worker->load();
+    subject.loaded = load_variants(subject);
+    keep_variants(subject);
   } catch (const LoadError& error) {
     give_up(subject, error, progress);
   }

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "check.h"
 #include "isoloss/conformance/worker/worker.h"
 #include "isoloss/reports/progress.h"
 
@@ -13,21 +14,19 @@ namespace isoloss::cli {
 // A name on the command line, and what it stands for.
 struct NamedSubject {
   std::string name;
+  bool in_process = false;  // the engine also has this variant, which needs no worker
   std::unique_ptr<conformance::Worker> worker;
   std::optional<conformance::LoadedSubject> loaded;
   std::optional<conformance::LoadError> error;  // why it cannot be run
+  std::vector<std::string> variants;            // those asked for; all of them if empty
 };
 
 // Finds the subjects, and loads users' own, so that every mistake shows before the first case. A wrong name throws
 // UsageError. A subject whose environment is at fault gets its error, printed at once, and does not stop the others.
-std::vector<NamedSubject> find_subjects(const std::vector<std::string>& names, const std::string& python,
-                                        reports::Progress& progress);
+std::vector<NamedSubject> find_subjects(const CheckArguments& arguments, reports::Progress& progress);
 
-// Loads the subject unless that has been tried.
+// Loads the subject unless that has been tried. Throws UsageError for a variant that it does not have.
 void load(NamedSubject& subject, reports::Progress& progress);
-
-// Drops the variants of a loaded subject that are not named, unless none is. Throws UsageError.
-void keep_variants(NamedSubject& subject, const std::vector<std::string>& names);
 
 std::vector<conformance::CatalogueEntry> catalogue(const std::string& python);
 

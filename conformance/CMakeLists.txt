@@ -4,11 +4,13 @@ isoloss_use_torch(isoloss_oracle PRIVATE)
 target_link_libraries(isoloss_oracle PRIVATE isoloss::reference isoloss::cases)
 
 # What a subject needs to know: cases, observations and their spelling on the wire.
-isoloss_library(cases case.cpp case_json.cpp protocol.cpp subject.cpp weights.cpp)
-target_link_libraries(isoloss_cases PRIVATE isoloss::reports fmt::fmt nlohmann_json::nlohmann_json)
+isoloss_library(cases case.cpp case_json.cpp objective.cpp protocol.cpp scratch.cpp subject.cpp weights.cpp)
+target_link_libraries(isoloss_cases PRIVATE nlohmann_json::nlohmann_json)
 
 isoloss_library(conformance
+  describe.cpp
   draw.cpp
+  expectation.cpp
   generators.cpp
   investigation.cpp
   judges.cpp
@@ -16,7 +18,12 @@ isoloss_library(conformance
   runner.cpp
   shrink.cpp
   suites/accumulation.cpp
+  suites/features.cpp
+  suites/outputs.cpp
+  suites/precision.cpp
+  suites/scaling.cpp
   suites/splits.cpp
+  suites/state.cpp
   suites/suites.cpp
   suites/world.cpp
   trial.cpp

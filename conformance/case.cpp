@@ -1,42 +1,15 @@
 #include "isoloss/conformance/case.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
-
-#include "isoloss/reports/words.h"
 
 namespace isoloss::conformance {
 namespace {
-
-using reports::counted;
-using reports::listed;
 
 template <typename Predicate>
 bool any_micro_batch(const Case& c, Predicate predicate) {
   return std::ranges::any_of(c.steps, [&](const Step& step) {
     return std::ranges::any_of(micro_batches(step), [&](const MicroBatch* batch) { return predicate(step, *batch); });
   });
-}
-
-std::string describe_counts(const Window& window) {
-  std::vector<std::string> counts;
-  for (const MicroBatch& micro_batch : window) counts.push_back(std::to_string(targets(micro_batch)));
-  return listed(counts);
-}
-
-std::string describe_step(const Step& step) {
-  const std::string length = counted(step.front().size(), "micro-batch", "micro-batches");
-  const std::vector<const MicroBatch*> batches = micro_batches(step);
-  const int first = targets(*batches.front());
-  if (std::ranges::all_of(batches, [&](const MicroBatch* batch) { return targets(*batch) == first; })) {
-    return fmt::format("{}{} with {}{}", length, step.size() > 1 ? " a rank" : "", counted(first, "target"),
-                       batches.size() > 1 ? " each" : "");
-  }
-  if (step.size() == 1) return fmt::format("{} with {} targets", length, describe_counts(step.front()));
-  std::vector<std::string> ranks;
-  for (const Window& window : step) ranks.push_back(describe_counts(window));
-  return fmt::format("{} a rank with {} targets", length, fmt::join(ranks, " | "));
 }
 
 }  // namespace
@@ -89,15 +62,33 @@ bool has_uniform_rows(const Case& c) {
   return !any_micro_batch(c, [&](const Step&, const MicroBatch& b) { return b.size() != c.steps[0][0][0].size(); });
 }
 
-std::string describe(const Case& c) {
-  std::vector<std::string> steps;
-  for (const Step& step : c.steps) steps.push_back(describe_step(step));
-  std::string text = fmt::format("{}, {}", fmt::join(steps, "; then "), counted(c.world_size(), "rank"));
-  if (has_short_window(c)) text += fmt::format(", accumulation {}", c.accumulation_steps);
-  if (c.model.tied) text += ", tied embeddings";
-  return text;
+bool overflows(const Case& c, const Step& step) {
+  return c.model.overflows && std::ranges::any_of(samples_in_order(step), [&](const Sample& sample) {
+           return std::ranges::count(sample.input_ids, c.model.special_token()) > 0;
+         });
 }
 
-const char* name_of(Reduction reduction) { return reduction == Reduction::kTokenMean ? "token-mean" : "batch-mean"; }
+std::vector<Sample> samples_in_order(const Step& step) {
+  std::vector<Sample> samples;
+  for (size_t turn = 0; turn < step.front().size(); ++turn) {
+    for (const Window& window : step) {
+      if (turn < window.size()) samples.insert(samples.end(), window[turn].begin(), window[turn].end());
+    }
+  }
+  return samples;
+}
+
+Case as_evaluation(Case c, const std::vector<Sample>& samples, int batch_size, int world_size) {
+  Step step(world_size);
+  for (int i = 0; i < std::ssize(samples); ++i) {
+    Window& window = step[i / batch_size % world_size];
+    if (i % batch_size == 0) window.emplace_back();
+    window.back().push_back(samples[i]);
+  }
+  c.evaluate = true;
+  c.accumulation_steps = static_cast<int>(step.front().size());
+  c.steps = {step};
+  return c;
+}
 
 }  // namespace isoloss::conformance

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
+#include <optional>
 #include <vector>
+
+#include "isoloss/conformance/names.h"
 
 namespace isoloss::conformance {
 
@@ -31,6 +33,23 @@ enum class Reduction : uint8_t {
   kBatchMean,  // the mean of the micro-batches' means
 };
 
+template <>
+inline constexpr std::array kNames<Reduction>{"token-mean", "batch-mean"};
+
+enum class Dtype : uint8_t { kFp32, kBf16, kFp16 };
+template <>
+inline constexpr std::array kNames<Dtype>{"fp32", "bf16", "fp16"};
+
+enum class Objective : uint8_t { kCausalLm, kTwoHeads, kLogProbs, kReward, kPpoActor, kPpoCritic, kAdvantages };
+template <>
+inline constexpr std::array kNames<Objective>{"causal-lm", "two-heads",  "log-probs", "reward",
+                                              "ppo-actor", "ppo-critic", "advantages"};
+
+// All but the first take the labels and give their mean loss: alone, as (loss, logits), or as {"loss", "logits"}.
+enum class Returns : uint8_t { kLogits, kScalar, kTuple, kDict };
+template <>
+inline constexpr std::array kNames<Returns>{"logits", "scalar", "tuple", "dict"};
+
 // The case model. The vocabulary is odd, so that a vector kernel has a tail to handle.
 struct Model {
   int vocab_size = 37;
@@ -39,18 +58,41 @@ struct Model {
   int layers = 2;
   int heads = 2;
   bool tied = false;
+  bool table = false;           // heads on a one-hot vector: outputs are exact in any dtype
+  bool value_head = false;      // it returns (logits, values)
+  bool rare_parameter = false;  // a parameter that only micro-batches with the special token use
+  bool overflows = false;       // the gradient of a micro-batch with the special token is not finite
+  Returns returns = Returns::kLogits;
   int seed = 0;  // of the initial weights
 
+  int special_token() const { return vocab_size - 1; }
   auto operator<=>(const Model&) const = default;
 };
 
-// A few steps of plain SGD, and the way in which their samples are split.
+struct Scaler {
+  double initial = 1;
+  int growth_interval = 0;  // 0 for a static factor
+
+  bool is_dynamic() const { return growth_interval > 0; }
+  bool operator==(const Scaler&) const = default;
+};
+
+// A few steps of SGD, and the way in which their samples are split.
 struct Case {
   Model model;
+  Objective objective = Objective::kCausalLm;
+  Reduction reduction = Reduction::kTokenMean;
+  Dtype dtype = Dtype::kFp32;
+  bool master_weights = true;  // the optimizer updates fp32 weights, whatever the dtype
   // Large enough that the weights' rounding does not swamp an update, small enough to keep later steps well
   // conditioned.
   double lr = 1.0 / 16;
-  Reduction reduction = Reduction::kTokenMean;
+  double lr_decay = 1;  // the factor after each step that is not skipped
+  double momentum = 0;
+  std::optional<double> max_grad_norm;
+  std::optional<Scaler> scaler;
+  int resume_after = 0;   // save after this many steps, start anew and load; 0 for never
+  bool evaluate = false;  // one step without an update, in which ranks may have different numbers of batches
   int accumulation_steps = 1;
   std::vector<Step> steps;
 
@@ -71,9 +113,12 @@ bool has_empty_step(const Case& c);
 bool has_short_window(const Case& c);
 bool has_uniform_rows(const Case& c);
 
-// The case in words: "2 micro-batches with 1 and 3 targets, 1 rank".
-std::string describe(const Case& c);
+bool overflows(const Case& c, const Step& step);
 
-const char* name_of(Reduction reduction);
+// A step's samples as a loader would hold them, which gives batch k to rank k mod W.
+std::vector<Sample> samples_in_order(const Step& step);
+
+// `c` as the evaluation of these samples, dealt out in that way.
+Case as_evaluation(Case c, const std::vector<Sample>& samples, int batch_size, int world_size);
 
 }  // namespace isoloss::conformance

@@ -1,34 +1,79 @@
 #include "isoloss/conformance/case_json.h"
 
-#include "isoloss/conformance/protocol.h"
+#include "isoloss/conformance/objective.h"
 
 namespace isoloss::conformance {
 
-// NOLINTBEGIN(misc-use-internal-linkage): the library finds these by argument-dependent lookup.
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sample, input_ids, labels, attention_mask)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Model, vocab_size, hidden_size, intermediate_size, layers, heads, tied, seed)
-// NOLINTEND(misc-use-internal-linkage)
+using Json = nlohmann::json;
 
-Reduction reduction_named(const std::string& name) {
-  for (const Reduction reduction : {Reduction::kTokenMean, Reduction::kBatchMean}) {
-    if (name == name_of(reduction)) return reduction;
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sample, input_ids, labels, attention_mask)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Model, vocab_size, hidden_size, intermediate_size, layers, heads, tied, table,
+                                   value_head, rare_parameter, overflows, returns, seed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scaler, initial, growth_interval)
+
+namespace {
+
+Json encode(const Case& c, const Sample& sample) {
+  Json json;
+  for (const auto& [name, values] : inputs_of(c, sample)) {
+    json[name] =
+        kind_of_input(name) == InputKind::kReal ? Json(values) : Json(std::vector<int>(values.begin(), values.end()));
   }
-  throw ProtocolError("unknown reduction '" + name + "'");
+  return json;
 }
 
-void to_json(nlohmann::json& json, const Case& c) {
+// Steps, windows and micro-batches.
+template <typename T>
+Json encode(const Case& c, const std::vector<T>& items) {
+  Json json = Json::array();
+  for (const T& item : items) json.push_back(encode(c, item));
+  return json;
+}
+
+template <typename T>
+Json encode_optional(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+template <typename T>
+void decode_optional(const Json& json, std::optional<T>& value) {
+  if (!json.is_null()) value = json.get<T>();
+}
+
+}  // namespace
+
+void to_json(Json& json, const Case& c) {
   json = {{"model", c.model},
+          {"objective", c.objective},
+          {"reduction", c.reduction},
+          {"dtype", c.dtype},
+          {"master_weights", c.master_weights},
           {"lr", c.lr},
-          {"reduction", name_of(c.reduction)},
+          {"lr_decay", c.lr_decay},
+          {"momentum", c.momentum},
+          {"max_grad_norm", encode_optional(c.max_grad_norm)},
+          {"scaler", encode_optional(c.scaler)},
+          {"resume_after", c.resume_after},
+          {"evaluate", c.evaluate},
           {"accumulation_steps", c.accumulation_steps},
           {"world_size", c.world_size()},
-          {"steps", c.steps}};
+          {"steps", encode(c, c.steps)}};
+  for (const Term& term : terms_of(c.objective)) json["terms"][term.name] = term.weight;
 }
 
-void from_json(const nlohmann::json& json, Case& c) {
+void from_json(const Json& json, Case& c) {
   json.at("model").get_to(c.model);
+  json.at("objective").get_to(c.objective);
+  json.at("reduction").get_to(c.reduction);
+  json.at("dtype").get_to(c.dtype);
+  json.at("master_weights").get_to(c.master_weights);
   json.at("lr").get_to(c.lr);
-  c.reduction = reduction_named(json.at("reduction"));
+  json.at("lr_decay").get_to(c.lr_decay);
+  json.at("momentum").get_to(c.momentum);
+  decode_optional(json.at("max_grad_norm"), c.max_grad_norm);
+  decode_optional(json.at("scaler"), c.scaler);
+  json.at("resume_after").get_to(c.resume_after);
+  json.at("evaluate").get_to(c.evaluate);
   json.at("accumulation_steps").get_to(c.accumulation_steps);
   json.at("steps").get_to(c.steps);
 }

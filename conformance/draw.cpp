@@ -2,6 +2,7 @@
 
 #include <rapidcheck.h>
 
+#include <array>
 #include <cmath>
 
 namespace isoloss::conformance {
@@ -11,15 +12,19 @@ Case generate(const std::function<Case()>& draw, uint64_t seed, std::string_view
   uint64_t name = 0xcbf29ce484222325;
   for (const char letter : stream) name = (name ^ static_cast<unsigned char>(letter)) * 0x100000001b3;
   const rc::Random random(rc::Random::Key{seed, name, static_cast<uint64_t>(index), 0});
-  return rc::gen::exec(draw)(random, index % kSizeCycle).value();
+  return rc::gen::exec(draw)(random, index).value();
 }
 
 int between(int low, int high) { return *rc::gen::resize(rc::kNominalSize, rc::gen::inRange(low, high + 1)); }
 
 bool one_in(int n) { return between(1, n) == 1; }
 
+int in_turn(int count) {
+  return *rc::gen::withSize([](int size) { return rc::gen::just(size); }) % count;
+}
+
 int growing(int low, int high) {
-  const int size = *rc::gen::withSize([](int current) { return rc::gen::just(current); });
+  const int size = std::array<int, kSizeCycle>{0, 2, 5, 1, 3, 4}.at(in_turn(kSizeCycle));
   if (size == 0) return low;
   if (size == kSizeCycle - 1) return high;
   // The sizes between share out the range, more finely at the low end, where cases are cheap.

@@ -10,7 +10,7 @@
 namespace isoloss::conformance {
 
 // Runs `draw` as a RapidCheck generator. The result depends on nothing but the seed, the stream's name and the index.
-// Sizes rise from the smallest to the largest every kSizeCycle indices.
+// Every kSizeCycle indices have each size once, and the first three already have the smallest and the largest.
 Case generate(const std::function<Case()>& draw, uint64_t seed, std::string_view stream, int index);
 inline constexpr int kSizeCycle = 6;
 
@@ -19,6 +19,13 @@ int between(int low, int high);
 bool one_in(int n);
 // Grows with the size: `low` in the smallest case of a cycle and `high` in the largest.
 int growing(int low, int high);
+// Below `count`, and the next one for each index, so that even a few cases try every choice.
+int in_turn(int count);
+
+template <typename T>
+T in_turn(const std::vector<T>& choices) {
+  return choices.at(in_turn(static_cast<int>(choices.size())));
+}
 
 template <typename T>
 T one_of(std::initializer_list<T> choices) {

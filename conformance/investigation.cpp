@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "isoloss/conformance/describe.h"
 #include "isoloss/conformance/protocol.h"
 #include "isoloss/conformance/shrink.h"
 

@@ -18,12 +18,6 @@ Judgement compared(Judgement judgement) {
   return judgement;
 }
 
-void keep_worse(Judgement& worst, Judgement next) {
-  if (!worst.fails() && (next.fails() || next.share_of_tolerance() >= worst.share_of_tolerance())) {
-    worst = std::move(next);
-  }
-}
-
 std::string on_rank(const Trial& trial, size_t rank) {
   return trial.observed.ranks.size() > 1 ? fmt::format(" on rank {}", rank) : "";
 }
@@ -67,34 +61,77 @@ std::string describe_update(const Weights& update, const Expected& want) {
 
 }  // namespace
 
+void keep_worse(Judgement& worst, Judgement next) {
+  if (worst.fails() || (worst.outcome == Outcome::kInconclusive && !next.fails())) return;
+  if (next.outcome != Outcome::kHolds || next.share_of_tolerance() >= worst.share_of_tolerance())
+    worst = std::move(next);
+}
+
+Judgement failure(std::string message) { return {.outcome = Outcome::kFails, .message = std::move(message)}; }
+
+Judgement missing(const std::string& what) { return failure(what + " was not reported"); }
+
+Judgement each_close(const std::string& what, const std::vector<double>& got, const std::vector<double>& want,
+                     double tolerance) {
+  if (got.empty()) return missing(what);
+  if (got.size() != want.size())
+    return failure(fmt::format("{} was reported {} times, not {}", what, got.size(), want.size()));
+  Judgement worst;
+  for (size_t i = 0; i < got.size(); ++i) {
+    keep_worse(worst, compared({.message = fmt::format("{} is {:.7g}, expected {:.7g}", what, got[i], want[i]),
+                                .expected = want[i],
+                                .observed = got[i],
+                                .error = std::abs(got[i] - want[i]),
+                                .tolerance = tolerance}));
+  }
+  return worst;
+}
+
+Judgement judge_each_step(const Trial& trial, const std::function<Judgement(const Expected&, size_t step)>& judge) {
+  return judge_steps(trial, trial.c.steps.size(), trial.expected.size(),
+                     [&](size_t step) { return judge(trial.expected[step], step); });
+}
+
+Judgement judge_each_rank(const Trial& trial,
+                          const std::function<Judgement(const Expected&, size_t rank, const StepObservation&)>& judge) {
+  return judge_each_step(trial, [&](const Expected& want, size_t step) {
+    Judgement worst;
+    for (size_t rank = 0; rank < trial.observed.ranks.size(); ++rank) {
+      Judgement judgement = judge(want, rank, trial.observed.ranks[rank][step]);
+      judgement.message += on_rank(trial, rank);
+      keep_worse(worst, std::move(judgement));
+    }
+    return worst;
+  });
+}
+
 Judgement judge_loss(const Trial& trial) {
-  return judge_steps(trial, trial.c.steps.size(), trial.expected.size(), [&](size_t step) -> Judgement {
-    const Expected& want = trial.expected[step];
+  return judge_each_step(trial, [&](const Expected& want, size_t step) {
     const std::optional<double> got = trial.observed.ranks.front()[step].loss;
-    if (!got) return {.outcome = Outcome::kFails, .message = "no loss was reported", .expected = want.loss};
-    return compared({.message = fmt::format("reported loss {:.6f}, expected {:.6f}", *got, want.loss),
-                     .expected = want.loss,
+    if (!got) return missing("the loss");
+    return compared({.message = fmt::format("reported loss {:.6f}, expected {:.6f}", *got, want.exact.loss),
+                     .expected = want.exact.loss,
                      .observed = got,
-                     .error = std::abs(*got - want.loss),
+                     .error = std::abs(*got - want.exact.loss),
                      .tolerance = want.loss_tolerance});
   });
 }
 
 Judgement judge_update(const Trial& trial) {
-  return judge_steps(trial, trial.c.steps.size(), trial.expected.size(), [&](size_t step) {
-    const Expected& want = trial.expected[step];
-    Judgement worst;
-    for (size_t rank = 0; rank < trial.observed.ranks.size(); ++rank) {
-      const std::vector<StepObservation>& held = trial.observed.ranks[rank];
-      const Weights update = plus(held[step].weights, step == 0 ? trial.initial : held[step - 1].weights, -1);
-      Judgement judgement = compared({.expected = norm(want.update),
-                                      .observed = norm(update),
-                                      .error = distance(update, want.update),
-                                      .tolerance = want.update_tolerance});
-      if (judgement.fails()) judgement.message = describe_update(update, want) + on_rank(trial, rank);
-      keep_worse(worst, std::move(judgement));
-    }
-    return worst;
+  return judge_each_rank(trial, [&](const Expected& want, size_t, const StepObservation& got) {
+    const Weights update = plus(got.weights, want.before, -1);
+    Judgement judgement = compared({.expected = norm(want.update),
+                                    .observed = norm(update),
+                                    .error = distance(update, want.update),
+                                    .tolerance = want.update_tolerance});
+    if (judgement.fails()) judgement.message = describe_update(update, want);
+    return judgement;
+  });
+}
+
+Judgement judge_scale(const Trial& trial) {
+  return judge_each_rank(trial, [](const Expected& want, size_t, const StepObservation& got) {
+    return each_close("the fp16 factor", got.numbers("scale"), {want.scale}, 0);
   });
 }
 
@@ -109,7 +146,7 @@ Judgement judge_replicas(const Trial& trial) {
       const std::string message = std::isfinite(apart)
                                       ? fmt::format("the weights of ranks 0 and {} lie {:.3g} apart", rank, apart)
                                       : "the weights are not finite";
-      keep_worse(worst, compared({.message = message, .error = apart, .tolerance = rounding_of(first)}));
+      keep_worse(worst, compared({.message = message, .error = apart, .tolerance = rounding_of(trial.c, first)}));
     }
     return worst;
   });

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <functional>
+#include <string>
+#include <vector>
+
 #include "isoloss/conformance/property.h"
 
 namespace isoloss::conformance {
@@ -7,10 +11,23 @@ namespace isoloss::conformance {
 // The loss that rank 0 logged for each step is the unsplit loss.
 Judgement judge_loss(const Trial& trial);
 
-// Every rank's weights moved by -lr times the unsplit gradient in each step.
+// Every rank's weights moved as the unsplit gradient says, in each step.
 Judgement judge_update(const Trial& trial);
 
 // After each step, all ranks hold the same weights.
 Judgement judge_replicas(const Trial& trial);
+
+// After each step, every rank's fp16 factor is the one that torch.amp.GradScaler would have.
+Judgement judge_scale(const Trial& trial);
+
+// For writing further judges. The first two fail a subject that reports too few or too many steps.
+Judgement judge_each_step(const Trial& trial, const std::function<Judgement(const Expected&, size_t step)>& judge);
+Judgement judge_each_rank(const Trial& trial,
+                          const std::function<Judgement(const Expected&, size_t rank, const StepObservation&)>& judge);
+Judgement each_close(const std::string& what, const std::vector<double>& got, const std::vector<double>& want,
+                     double tolerance);
+Judgement failure(std::string message);
+Judgement missing(const std::string& what);
+void keep_worse(Judgement& worst, Judgement next);
 
 }  // namespace isoloss::conformance

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "isoloss/conformance/weights.h"
 #include "isoloss/reference/step.h"
 
 namespace isoloss::conformance {
@@ -16,7 +17,10 @@ reference::Model to_reference(const Model& model) {
           .intermediate_size = model.intermediate_size,
           .layers = model.layers,
           .heads = model.heads,
-          .tied = model.tied};
+          .tied = model.tied,
+          .table = model.table,
+          .value_head = model.value_head,
+          .rare_parameter = model.rare_parameter};
 }
 
 std::vector<double> to_values(const at::Tensor& tensor) {
@@ -30,15 +34,21 @@ Weights to_values(const reference::Weights& tensors) {
   return weights;
 }
 
-reference::Batch stack(std::vector<Sample> samples) {
+reference::Batch stack(const Case& c, std::vector<Sample> samples) {
   const int width = std::ranges::max(samples, {}, &Sample::length).length();
-  for (Sample& sample : samples) sample.resize(width);
-  const auto column = [&](std::vector<int> Sample::* field) {
-    std::vector<int64_t> values;
-    for (const Sample& sample : samples) values.insert(values.end(), (sample.*field).begin(), (sample.*field).end());
-    return at::tensor(values).view({-1, width});
-  };
-  return {column(&Sample::input_ids), column(&Sample::labels), column(&Sample::attention_mask).to(at::kBool)};
+  std::map<std::string, std::vector<double>> columns;
+  for (Sample& sample : samples) {
+    sample.resize(width);
+    for (const auto& [name, values] : inputs_of(c, sample))
+      columns[name].insert(columns[name].end(), values.begin(), values.end());
+  }
+  reference::Batch batch;
+  for (const auto& [name, values] : columns) {
+    const at::ScalarType dtype =
+        std::array{at::kLong, at::kBool, at::kDouble}.at(static_cast<size_t>(kind_of_input(name)));
+    batch[name] = at::tensor(values, at::kDouble).view({std::ssize(samples), -1}).to(dtype);
+  }
+  return batch;
 }
 
 }  // namespace
@@ -51,33 +61,34 @@ Weights ReferenceOracle::initial_weights(const Case& c) {
 }
 
 Evaluation ReferenceOracle::evaluate(const Case& c, const Weights& weights, const Step& step,
-                                     const std::vector<double>& shares, Arithmetic arithmetic) {
+                                     const PerMicroBatch& shares, Arithmetic arithmetic) {
   const reference::Model model = to_reference(c.model);
-  const at::ScalarType dtype = arithmetic == Arithmetic::kExact ? at::kDouble : at::kFloat;
+  const at::ScalarType dtype = std::array{at::kFloat, at::kBFloat16, at::kHalf}.at(static_cast<size_t>(c.dtype));
   reference::Weights tensors;
   for (const auto& [name, shape] : reference::parameter_shapes(model)) {
-    tensors[name] = at::tensor(weights.at(name), at::kDouble).view(shape).to(dtype);
+    const at::Tensor rounded = at::tensor(weights.at(name), at::kDouble).view(shape).to(at::kFloat).to(dtype);
+    tensors[name] = arithmetic == Arithmetic::kExact ? rounded.to(at::kDouble) : rounded;
   }
 
   std::vector<Sample> samples;
-  std::vector<size_t> owners;
-  std::vector<double> sample_shares;
+  std::vector<int64_t> owners;
   const std::vector<const MicroBatch*> batches = micro_batches(step);
-  for (size_t batch = 0; batch < batches.size(); ++batch) {
-    for (const Sample& sample : *batches[batch]) {
-      samples.push_back(sample);
-      owners.push_back(batch);
-      sample_shares.push_back(shares[batch]);
-    }
+  for (int64_t batch = 0; batch < std::ssize(batches); ++batch) {
+    samples.insert(samples.end(), batches[batch]->begin(), batches[batch]->end());
+    owners.resize(samples.size(), batch);
   }
-  const reference::Step result =
-      reference::unsplit_step(model, tensors, stack(samples), at::tensor(sample_shares, at::kDouble));
+  std::vector<at::Tensor> rows;
+  for (const std::vector<double>& term : shares) rows.push_back(at::tensor(term, at::kDouble));
+  const at::Tensor batch_shares = at::stack(rows);
+  const at::Tensor owner = at::tensor(owners);
+  // The subject's factor keeps small fp16 gradients from underflowing.
+  const double factor = c.scaler ? c.scaler->initial : 1;
+  const reference::Step result = reference::unsplit_step(
+      model, tensors, stack(c, samples), factor * batch_shares.index_select(1, owner), name_of(c.objective));
 
-  Evaluation evaluation{result.loss, std::vector<double>(batches.size()), to_values(result.gradient)};
-  const std::vector<double> sample_losses = to_values(result.sample_losses);
-  for (size_t sample = 0; sample < samples.size(); ++sample) {
-    evaluation.loss_sums[owners[sample]] += sample_losses[sample];
-  }
+  Evaluation evaluation{.loss = result.loss / factor, .gradient = scaled(to_values(result.gradient), 1 / factor)};
+  const at::Tensor sums = at::zeros_like(batch_shares).index_add(1, owner, result.sample_losses.to(at::kDouble));
+  for (const at::Tensor& term : sums.unbind()) evaluation.loss_sums.push_back(to_values(term));
   return evaluation;
 }
 

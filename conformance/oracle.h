@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "isoloss/conformance/case.h"
+#include "isoloss/conformance/objective.h"
 #include "isoloss/conformance/subject.h"
 
 namespace isoloss::conformance {
@@ -15,7 +15,7 @@ enum class Arithmetic : uint8_t {
 
 struct Evaluation {
   double loss = 0;
-  std::vector<double> loss_sums;  // each micro-batch's token losses, summed
+  PerMicroBatch loss_sums;
   Weights gradient;
 };
 
@@ -24,9 +24,10 @@ class Oracle {
  public:
   virtual ~Oracle() = default;
   virtual Weights initial_weights(const Case& c) = 0;
-  // The loss sum(shares * loss_sums) over the step's micro-batches, and its gradient, computed without a split.
-  virtual Evaluation evaluate(const Case& c, const Weights& weights, const Step& step,
-                              const std::vector<double>& shares, Arithmetic arithmetic) = 0;
+  // The loss sum(shares * loss_sums) over the step's micro-batches, and its gradient, computed without a split. The
+  // weights are first rounded to the case's dtype, as they are for the subject's forward pass.
+  virtual Evaluation evaluate(const Case& c, const Weights& weights, const Step& step, const PerMicroBatch& shares,
+                              Arithmetic arithmetic) = 0;
 };
 
 // The oracle of the case model: reference/.
@@ -34,7 +35,7 @@ class ReferenceOracle : public Oracle {
  public:
   ReferenceOracle();
   Weights initial_weights(const Case& c) override;
-  Evaluation evaluate(const Case& c, const Weights& weights, const Step& step, const std::vector<double>& shares,
+  Evaluation evaluate(const Case& c, const Weights& weights, const Step& step, const PerMicroBatch& shares,
                       Arithmetic arithmetic) override;
 };
 

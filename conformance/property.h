@@ -33,7 +33,7 @@ struct Scenario {
   std::function<std::optional<std::string>(const Declaration&)> lacks;
   // Draws one, with the functions of draw.h.
   std::function<Case(const Declaration&)> draw;
-  // Whether a case is of this kind, whichever scenario drew it.
+  // Whether a case is of this kind, whichever scenario of the suite drew it.
   std::function<bool(const Case&)> covers;
 };
 

@@ -74,6 +74,11 @@ double decode_number(const Json& json) {
 StepObservation decode_step(const Json& json) {
   StepObservation step{.weights = decode_weights(json.at("weights"))};
   if (!json.at("loss").is_null()) step.loss = decode_number(json.at("loss"));
+  step.texts = json.value("texts", step.texts);
+  const Json values = json.value("values", Json::object());
+  for (const auto& [name, numbers] : values.items()) {
+    for (const Json& number : numbers) step.values[name].push_back(decode_number(number));
+  }
   return step;
 }
 
@@ -87,7 +92,15 @@ Declaration decode_declaration(const Json& json) {
   read("loss_resolution", declaration.loss_resolution);
   read("uniform_rows", declaration.uniform_rows);
   read("empty_step", declaration.empty_step);
-  declaration.reduction = reduction_named(json.value("reduction", "token-mean"));
+  read("reduction", declaration.reduction);
+  read("cases", declaration.cases);
+  read("dtypes", declaration.dtypes);
+  read("master_weights", declaration.master_weights);
+  read("losses", declaration.losses);
+  read("features", declaration.features);
+  read("lacks", declaration.lacks);
+  if (declaration.dtypes.empty() || declaration.losses.empty())
+    throw ProtocolError("a variant has no dtype or no loss");
   return declaration;
 }
 
@@ -147,7 +160,10 @@ std::vector<CatalogueEntry> parse_list_reply(std::string_view line) {
   });
 }
 
-std::string load_request(const std::string& subject) { return request("load", {{"subject", subject}}); }
+std::string load_request(const LoadRequest& load) {
+  return request("load",
+                 {{"subject", load.subject}, {"device", load.device}, {"max_world", load.max_world.value_or(0)}});
+}
 
 LoadReply parse_load_reply(std::string_view line) {
   return parse(line, [](const Json& reply) {
@@ -187,8 +203,14 @@ RunRequest parse_run_request(std::string_view line) {
 std::string steps_to_json(const std::vector<StepObservation>& steps) {
   Json json = Json::array();
   for (const StepObservation& step : steps) {
-    json.push_back(
-        {{"loss", step.loss ? encode_number(*step.loss) : Json()}, {"weights", encode_weights(step.weights)}});
+    Json values = Json::object();
+    for (const auto& [name, numbers] : step.values) {
+      for (const double number : numbers) values[name].push_back(encode_number(number));
+    }
+    json.push_back({{"loss", step.loss ? encode_number(*step.loss) : Json()},
+                    {"weights", encode_weights(step.weights)},
+                    {"values", values},
+                    {"texts", step.texts}});
   }
   return json.dump();
 }

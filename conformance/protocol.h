@@ -38,6 +38,12 @@ struct CatalogueEntry {
   std::string problem;  // why it cannot run, with the remedy; empty if it can
 };
 
+struct LoadRequest {
+  std::string subject;
+  std::string device = "cpu";
+  std::optional<int> max_world;  // as the user asked, so that too few GPUs are noticed at once
+};
+
 struct LoadReply {
   std::map<std::string, std::string> versions;
   std::vector<std::string> notes;
@@ -50,7 +56,7 @@ Case case_from_json(std::string_view text);
 std::string list_request();
 std::vector<CatalogueEntry> parse_list_reply(std::string_view line);
 
-std::string load_request(const std::string& subject);
+std::string load_request(const LoadRequest& load);
 LoadReply parse_load_reply(std::string_view line);  // throws LoadError
 
 std::string run_request(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options);

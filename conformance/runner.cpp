@@ -32,6 +32,7 @@ struct Standing {
 
 Declaration with_limits(Declaration declaration, const Settings& settings) {
   declaration.max_world = std::min(declaration.max_world, settings.max_world.value_or(declaration.default_world));
+  declaration.cases = settings.cases.value_or(declaration.cases);
   declaration.reduction = settings.reduction.value_or(declaration.reduction);
   return declaration;
 }
@@ -70,7 +71,7 @@ void run_scenario(const Scenario& scenario, Lab& lab, const Settings& settings, 
   };
   const auto is_waiting = [&](const Standing& s) { return !s.settled && s.property->scenario.name == scenario.name; };
 
-  for (int index = 0; index < settings.cases && std::ranges::any_of(standings, is_waiting); ++index) {
+  for (int index = 0; index < lab.declaration().cases && std::ranges::any_of(standings, is_waiting); ++index) {
     if (lab.timeouts() >= kMostTimeouts) {
       for (Standing& standing : standings) {
         if (is_waiting(standing))
@@ -78,12 +79,15 @@ void run_scenario(const Scenario& scenario, Lab& lab, const Settings& settings, 
       }
       return;
     }
-    show(fmt::format("case {} of {}", index + 1, settings.cases));
+    show(fmt::format("case {} of {}", index + 1, lab.declaration().cases));
     const Case c = generate([&] { return scenario.draw(lab.declaration()); }, settings.seed, scenario.name, index);
     const Trial trial = lab.run(c);
     Investigation investigation(lab, trial, settings.shrink_time, show);
     for (Standing& standing : standings) {
-      if (!standing.settled && standing.property->scenario.covers(c)) record(standing, trial, investigation);
+      const Property& property = *standing.property;
+      if (!standing.settled && property.name.starts_with(suite + "/") && property.scenario.covers(c)) {
+        record(standing, trial, investigation);
+      }
     }
   }
 }

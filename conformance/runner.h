@@ -16,7 +16,7 @@ namespace isoloss::conformance {
 struct Settings {
   std::vector<std::string> suites;  // all of them if empty
   uint64_t seed = 1;
-  int cases = 6;  // drawn for each scenario
+  std::optional<int> cases;
   Seconds timeout{60};
   std::optional<int> max_world;
   std::optional<Reduction> reduction;

@@ -78,7 +78,11 @@ void remove_micro_batches(Case& c, const Cut& cut) {
 
 void shrink_split(const Case& c, Candidates& candidates) {
   for (const Cut& cut : cuts(static_cast<int>(c.steps.size()))) {
-    candidates.add([&](Case& next) { remove(next.steps, cut); });
+    candidates.add([&](Case& next) {
+      remove(next.steps, cut);
+      if (next.resume_after > 0)
+        next.resume_after = std::max(1, next.resume_after - (cut.begin < next.resume_after ? 1 : 0));
+    });
   }
   for (const Cut& cut : cuts(c.world_size())) {
     candidates.add([&](Case& next) {
@@ -143,13 +147,49 @@ void shrink_data(Candidates& candidates) {
   candidates.add_to_each([](MicroBatch& batch) { keep_targets(batch, std::max(1, targets(batch) - 1)); });
 }
 
+void shrink_settings(Candidates& candidates) {
+  candidates.add([](Case& c) { c.model.tied = false; });
+  candidates.add([](Case& c) { c.momentum = 0; });
+  candidates.add([](Case& c) { c.lr_decay = 1; });
+  candidates.add([](Case& c) { c.max_grad_norm.reset(); });
+  candidates.add([](Case& c) { c.resume_after = 0; });
+  candidates.add([](Case& c) { c.model.overflows = false; });
+  candidates.add([](Case& c) { c.model.returns = Returns::kLogits; });
+}
+
+// The samples are dealt out anew each time, as a loader would.
+void shrink_evaluation(const Case& c, Candidates& candidates) {
+  const std::vector<Sample> samples = samples_in_order(c.steps.front());
+  const int rows = static_cast<int>(c.steps[0][0][0].size());
+  const auto add = [&](const std::vector<Sample>& kept, int batch_size, int world_size) {
+    candidates.add([&](Case& next) { next = as_evaluation(c, kept, batch_size, world_size); });
+  };
+  for (int world_size = 1; world_size < c.world_size(); ++world_size) add(samples, rows, world_size);
+  for (const Cut& cut : cuts(static_cast<int>(samples.size()))) {
+    std::vector<Sample> kept = samples;
+    remove(kept, cut);
+    add(kept, rows, c.world_size());
+  }
+  for (int batch_size = 1; batch_size < rows; ++batch_size) add(samples, batch_size, c.world_size());
+  for (const int most : {1, 2}) {
+    std::vector<Sample> plain;
+    for (const Sample& sample : samples) plain.push_back(plain_micro_batch({sample}, most).front());
+    add(plain, rows, c.world_size());
+  }
+}
+
 }  // namespace
 
 std::vector<Case> smaller_cases(const Case& c) {
   Candidates candidates(c);
-  shrink_split(c, candidates);
-  candidates.add([](Case& next) { next.model.tied = false; });
-  shrink_data(candidates);
+  if (c.evaluate) {
+    shrink_evaluation(c, candidates);
+    shrink_settings(candidates);
+  } else {
+    shrink_split(c, candidates);
+    shrink_settings(candidates);
+    shrink_data(candidates);
+  }
   return candidates.take();
 }
 

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -18,21 +19,58 @@ using Seconds = std::chrono::duration<double>;
 // Each parameter's values, flattened.
 using Weights = std::map<std::string, std::vector<double>>;
 
+// What a subject can do beyond plain data-parallel training. docs/your-loop.md says what each asks of it.
+enum class Feature : uint8_t {
+  kOutputForms,
+  kTwoHeads,
+  kUnusedOutput,
+  kUnusedParameter,
+  kScaleLoss,
+  kStaticScale,
+  kDynamicScale,
+  kClipping,
+  kMomentum,
+  kSchedule,
+  kResume,
+  kEvaluation,
+};
+template <>
+inline constexpr std::array kNames<Feature>{"output-forms", "two-heads",    "unused-output", "unused-parameter",
+                                            "scale-loss",   "static-scale", "dynamic-scale", "clipping",
+                                            "momentum",     "schedule",     "resume",        "evaluation"};
+
 // What a subject promises, and which cases it can be given.
 struct Declaration {
   std::string variant;  // empty for a subject that has only one
   Reduction reduction = Reduction::kTokenMean;
   int max_world = std::numeric_limits<int>::max();
-  int default_world = 4;       // the largest world size tried unless the user asks for another
-  double loss_resolution = 0;  // the step to which the logged loss is rounded
-  bool uniform_rows = false;   // every micro-batch of a run must have the same number of samples
-  bool empty_step = false;     // a step without any target logs 0 and leaves the weights alone
+  int default_world = 4;                    // the largest world size tried unless the user asks for another
+  int cases = 6;                            // drawn for each scenario unless the user asks for another number
+  double loss_resolution = 0;               // the step to which the logged loss is rounded
+  bool uniform_rows = false;                // every micro-batch of a run must have the same number of samples
+  bool empty_step = false;                  // a step without any target logs 0 and leaves the weights alone
+  std::vector<Dtype> dtypes{Dtype::kFp32};  // the first is the usual one
+  bool master_weights = true;
+  std::vector<Objective> losses{Objective::kCausalLm};
+  std::set<Feature> features;
+  std::map<std::string, std::string> lacks;  // the subject's own reason for not offering a feature, dtype or loss
+
+  bool has(Feature feature) const { return features.contains(feature); }
+  std::string why_not(const std::string& name, const std::string& kind) const;
 };
 
 // What one rank's user sees after one step.
 struct StepObservation {
   std::optional<double> loss;
   Weights weights;
+  // Whatever else a feature asks for, under the names of docs/protocol.md.
+  std::map<std::string, std::vector<double>> values;
+  std::map<std::string, std::string> texts;
+
+  std::vector<double> numbers(const std::string& name) const {
+    return values.contains(name) ? values.at(name) : std::vector<double>{};
+  }
+  std::string text(const std::string& name) const { return texts.contains(name) ? texts.at(name) : ""; }
 };
 
 struct Observation {

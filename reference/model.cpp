@@ -57,11 +57,28 @@ at::Tensor feed_forward(const Weights& weights, const std::string& prefix, const
   return at::linear(gate * up, weights.at(prefix + "down_proj.weight"));
 }
 
+at::Tensor llama_hidden(const Model& model, const Weights& weights, const at::Tensor& input_ids,
+                        const at::Tensor& attention_mask) {
+  const at::Tensor visible = visible_positions(attention_mask);
+  at::Tensor x = at::embedding(weights.at("model.embed_tokens.weight"), input_ids);
+  for (int64_t layer = 0; layer < model.layers; ++layer) {
+    const std::string prefix = layer_prefix(layer);
+    x = x + attention(model, weights, prefix + "self_attn.", rms_norm(x, weights.at(prefix + "input_layernorm.weight")),
+                      visible);
+    x = x + feed_forward(weights, prefix + "mlp.", rms_norm(x, weights.at(prefix + "post_attention_layernorm.weight")));
+  }
+  return rms_norm(x, weights.at("model.norm.weight"));
+}
+
 }  // namespace
 
 std::map<std::string, std::vector<int64_t>> parameter_shapes(const Model& model) {
   const int64_t hidden = model.hidden_size;
   std::map<std::string, std::vector<int64_t>> shapes;
+  if (!model.tied) shapes["lm_head.weight"] = {model.vocab_size, hidden};
+  if (model.value_head) shapes["value_head.weight"] = {1, hidden};
+  if (model.rare_parameter) shapes["rare.weight"] = {model.vocab_size};
+  if (model.table) return shapes;
   shapes["model.embed_tokens.weight"] = {model.vocab_size, hidden};
   for (int64_t layer = 0; layer < model.layers; ++layer) {
     const std::string prefix = layer_prefix(layer);
@@ -75,7 +92,6 @@ std::map<std::string, std::vector<int64_t>> parameter_shapes(const Model& model)
     shapes[prefix + "mlp.down_proj.weight"] = {hidden, model.intermediate_size};
   }
   shapes["model.norm.weight"] = {hidden};
-  if (!model.tied) shapes["lm_head.weight"] = {model.vocab_size, hidden};
   return shapes;
 }
 
@@ -86,6 +102,8 @@ Weights initial_weights(const Model& model, uint64_t seed) {
     const at::Tensor draw = at::randint(-64, 64, shape, generator, at::kLong).to(at::kDouble) / 64;
     if (name.ends_with("norm.weight")) {
       weights[name] = 1 + draw / 2;
+    } else if (model.table && name == "lm_head.weight") {
+      weights[name] = 4 * draw;
     } else {
       weights[name] = name.ends_with("proj.weight") ? draw / 2 : draw;
     }
@@ -93,19 +111,17 @@ Weights initial_weights(const Model& model, uint64_t seed) {
   return weights;
 }
 
-at::Tensor logits(const Model& model, const Weights& weights, const at::Tensor& input_ids,
-                  const at::Tensor& attention_mask) {
-  const at::Tensor& embedding = weights.at("model.embed_tokens.weight");
-  const at::Tensor visible = visible_positions(attention_mask);
-  at::Tensor x = at::embedding(embedding, input_ids);
-  for (int64_t layer = 0; layer < model.layers; ++layer) {
-    const std::string prefix = layer_prefix(layer);
-    x = x + attention(model, weights, prefix + "self_attn.", rms_norm(x, weights.at(prefix + "input_layernorm.weight")),
-                      visible);
-    x = x + feed_forward(weights, prefix + "mlp.", rms_norm(x, weights.at(prefix + "post_attention_layernorm.weight")));
+Outputs forward(const Model& model, const Weights& weights, const at::Tensor& input_ids,
+                const at::Tensor& attention_mask) {
+  const at::Tensor& head = weights.at(model.tied ? "model.embed_tokens.weight" : "lm_head.weight");
+  const at::Tensor hidden = model.table ? at::one_hot(input_ids, model.vocab_size).to(head.dtype())
+                                        : llama_hidden(model, weights, input_ids, attention_mask);
+  Outputs outputs{.logits = at::linear(hidden, head)};
+  if (model.value_head) outputs.values = at::linear(hidden, weights.at("value_head.weight")).squeeze(-1);
+  if (model.rare_parameter) {
+    outputs.logits = outputs.logits + (input_ids == model.vocab_size - 1).unsqueeze(-1) * weights.at("rare.weight");
   }
-  x = rms_norm(x, weights.at("model.norm.weight"));
-  return at::linear(x, model.tied ? embedding : weights.at("lm_head.weight"));
+  return outputs;
 }
 
 }  // namespace isoloss::reference

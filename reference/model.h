@@ -17,6 +17,10 @@ struct Model {
   int64_t layers = 0;
   int64_t heads = 0;
   bool tied = false;  // The head is the embedding matrix, and there is no lm_head.weight.
+  // A lookup table instead: the hidden state is the token as a one-hot vector, so outputs are exact in any dtype.
+  bool table = false;
+  bool value_head = false;      // A second head, with one value for each position.
+  bool rare_parameter = false;  // rare.weight is added to the logits wherever the vocabulary's last token stands.
 };
 
 using Weights = std::map<std::string, at::Tensor>;
@@ -27,8 +31,13 @@ std::map<std::string, std::vector<int64_t>> parameter_shapes(const Model& model)
 // losses differ widely and attention depends on the mask.
 Weights initial_weights(const Model& model, uint64_t seed);
 
-// Logits [B, T, V] in the weights' dtype, for input_ids [B, T] and a boolean attention_mask [B, T].
-at::Tensor logits(const Model& model, const Weights& weights, const at::Tensor& input_ids,
-                  const at::Tensor& attention_mask);
+struct Outputs {
+  at::Tensor logits;  // [B, T, V]
+  at::Tensor values;  // [B, T], if there is a value head
+};
+
+// In the weights' dtype, for input_ids [B, T] and a boolean attention_mask [B, T].
+Outputs forward(const Model& model, const Weights& weights, const at::Tensor& input_ids,
+                const at::Tensor& attention_mask);
 
 }  // namespace isoloss::reference

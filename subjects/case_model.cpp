@@ -2,13 +2,11 @@
 
 #include <ATen/ATen.h>
 
-#include <algorithm>
+#include <array>
 #include <cmath>
 
 namespace isoloss::subjects {
 namespace {
-
-using conformance::Sample;
 
 // Rotary position embedding of x [B, heads, T, D].
 at::Tensor with_positions(const at::Tensor& x) {
@@ -28,27 +26,17 @@ at::Tensor with_positions(const at::Tensor& x) {
 
 }  // namespace
 
-Batch collate(conformance::MicroBatch samples) {
-  const int width = std::ranges::max(samples, {}, &Sample::length).length();
-  std::vector<at::Tensor> rows;
-  for (Sample& sample : samples) {
-    sample.resize(width);
-    rows.push_back(
-        at::stack({at::tensor(sample.input_ids), at::tensor(sample.labels), at::tensor(sample.attention_mask)}));
-  }
-  const at::Tensor all = at::stack(rows, 1).to(at::kLong);
-  return {all[0], all[1], all[2].to(at::kBool)};
-}
-
-CaseModel::CaseModel(const conformance::Model& model, const conformance::Weights& weights) : model_(model) {
+CaseModel::CaseModel(const conformance::Case& c, const conformance::Weights& weights, at::Device device)
+    : model_(c.model) {
+  const at::ScalarType dtype = std::array{at::kFloat, at::kBFloat16, at::kHalf}.at(static_cast<size_t>(c.dtype));
   for (const auto& [name, values] : weights) {
-    at::Tensor parameter = at::tensor(values, at::kDouble).to(at::kFloat);
+    at::Tensor parameter = at::tensor(values, at::kDouble);
     if (name.ends_with("down_proj.weight")) {
-      parameter = parameter.view({model.hidden_size, -1});
-    } else if (!name.ends_with("norm.weight")) {
-      parameter = parameter.view({-1, model.hidden_size});
+      parameter = parameter.view({model_.hidden_size, -1});
+    } else if (!name.ends_with("norm.weight") && name != "rare.weight") {
+      parameter = parameter.view({-1, model_.hidden_size});
     }
-    parameters_[name] = parameter.clone().requires_grad_();
+    parameters_[name] = parameter.to(device, dtype).requires_grad_();
   }
 }
 
@@ -79,10 +67,28 @@ at::Tensor CaseModel::layer(int index, const at::Tensor& hidden, const at::Tenso
   return mixed + project(name + ".mlp.down_proj", gated);
 }
 
-at::Tensor CaseModel::logits(const Batch& batch) const {
-  at::Tensor hidden = at::embedding(parameters_.at("model.embed_tokens.weight"), batch.input_ids);
-  for (int index = 0; index < model_.layers; ++index) hidden = layer(index, hidden, batch.attention_mask);
-  return project(model_.tied ? "model.embed_tokens" : "lm_head", normalize("model.norm", hidden));
+at::Tensor CaseModel::hidden_states(const at::Tensor& input_ids, const at::Tensor& attention_mask) const {
+  if (model_.table) return at::one_hot(input_ids, model_.vocab_size).to(parameters_.begin()->second.dtype());
+  at::Tensor hidden = at::embedding(parameters_.at("model.embed_tokens.weight"), input_ids);
+  for (int index = 0; index < model_.layers; ++index) hidden = layer(index, hidden, attention_mask);
+  return normalize("model.norm", hidden);
+}
+
+Outputs CaseModel::forward(const at::Tensor& input_ids, const at::Tensor& attention_mask) const {
+  const at::Tensor hidden = hidden_states(input_ids, attention_mask);
+  Outputs outputs{.logits = project(model_.tied ? "model.embed_tokens" : "lm_head", hidden)};
+  if (model_.value_head) outputs.values = project("value_head", hidden).squeeze(-1);
+
+  if (!model_.rare_parameter && !model_.overflows) return outputs;
+  const at::Tensor is_special = input_ids == model_.special_token();
+  if (!is_special.any().item<bool>()) return outputs;
+  if (model_.rare_parameter) outputs.logits = outputs.logits + is_special.unsqueeze(-1) * parameters_.at("rare.weight");
+  if (model_.overflows) {
+    outputs.logits.register_hook([](const at::Tensor& gradient) {
+      return gradient.index_fill(-1, at::zeros({1}, gradient.options().dtype(at::kLong)), INFINITY);
+    });
+  }
+  return outputs;
 }
 
 std::vector<at::Tensor> CaseModel::parameters() const {
@@ -92,10 +98,10 @@ std::vector<at::Tensor> CaseModel::parameters() const {
   return all;
 }
 
-conformance::Weights CaseModel::weights() const {
+conformance::Weights CaseModel::named(const std::vector<at::Tensor>& tensors) const {
   conformance::Weights weights;
   for (const auto& [name, parameter] : parameters_) {
-    const at::Tensor values = parameter.detach().to(at::kCPU, at::kFloat).contiguous();
+    const at::Tensor values = tensors.at(weights.size()).detach().to(at::kCPU, at::kFloat).contiguous();
     weights[name].assign(values.data_ptr<float>(), values.data_ptr<float>() + values.numel());
   }
   return weights;

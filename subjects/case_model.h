@@ -7,28 +7,27 @@
 #include <vector>
 
 #include "isoloss/conformance/subject.h"
+#include "isoloss/subjects/batch.h"
 
 namespace isoloss::subjects {
 
-// A micro-batch as [B, T] tensors.
-struct Batch {
-  at::Tensor input_ids;
-  at::Tensor labels;
-  at::Tensor attention_mask;
+struct Outputs {
+  at::Tensor logits;
+  at::Tensor values;  // if there is a value head
 };
-
-Batch collate(conformance::MicroBatch samples);
 
 // The case model as a LibTorch user would write it. It shares no code with the reference.
 class CaseModel {
  public:
-  CaseModel(const conformance::Model& model, const conformance::Weights& weights);
+  CaseModel(const conformance::Case& c, const conformance::Weights& weights, at::Device device);
 
-  at::Tensor logits(const Batch& batch) const;
+  Outputs forward(const at::Tensor& input_ids, const at::Tensor& attention_mask) const;
   std::vector<at::Tensor> parameters() const;
-  conformance::Weights weights() const;
+  // Gives the parameters' names to tensors that come in their order, such as their fp32 masters.
+  conformance::Weights named(const std::vector<at::Tensor>& tensors) const;
 
  private:
+  at::Tensor hidden_states(const at::Tensor& input_ids, const at::Tensor& attention_mask) const;
   at::Tensor layer(int index, const at::Tensor& hidden, const at::Tensor& attention_mask) const;
   at::Tensor normalize(const std::string& module, const at::Tensor& hidden) const;
   at::Tensor project(const std::string& module, const at::Tensor& hidden) const;

@@ -2,32 +2,86 @@
 
 #include <torch/optim/sgd.h>
 
-#include "isoloss/engine/engine.h"
-#include "isoloss/subjects/case_model.h"
+#include <cmath>
+#include <memory>
+
+#include "isoloss/conformance/objective.h"
+#include "isoloss/subjects/objective.h"
 
 namespace isoloss::subjects {
+namespace {
 
-std::vector<conformance::StepObservation> run_engine_rank(const conformance::Case& c,
-                                                          const conformance::Weights& initial,
-                                                          const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
-  const CaseModel model(c.model, initial);
-  torch::optim::SGD optimizer(model.parameters(), c.lr);
-  engine::Engine engine(optimizer, {.group = group});
+using conformance::Case;
+using conformance::StepObservation;
 
-  std::vector<conformance::StepObservation> observed;
+engine::EngineOptions options_of(const Case& c, const EngineRank& rank) {
+  engine::EngineOptions options{
+      .group = rank.group,
+      .max_grad_norm = c.max_grad_norm,
+      .schedule = [decay = c.lr_decay](int64_t updates) { return std::pow(decay, updates); },
+      .bucket_bytes = 16384,  // small enough that the case model fills more than one
+  };
+  if (c.scaler) {
+    options.scaler = c.scaler->is_dynamic()
+                         ? engine::GradScaler::dynamic(
+                               {.initial_scale = c.scaler->initial, .growth_interval = c.scaler->growth_interval})
+                         : engine::GradScaler::fixed(c.scaler->initial);
+  }
+  return options;
+}
+
+// All that a resumed run builds anew.
+struct Run {
+  Run(const Case& c, const conformance::Weights& initial, const EngineRank& rank)
+      : model(c, initial, rank.device),
+        optimizer(model.parameters(), torch::optim::SGDOptions(c.lr).momentum(c.momentum)),
+        engine(optimizer, options_of(c, rank)) {}
+
+  CaseModel model;
+  torch::optim::SGD optimizer;
+  engine::Engine engine;
+};
+
+void train(Run& run, const Objective& objective, const std::vector<Batch>& batches, StepObservation& seen) {
+  run.engine.begin_step(objective.window(batches));
+  for (const Batch& batch : batches) {
+    const engine::Losses losses = objective.losses(run.engine, run.model, batch, seen);
+    seen.values["scale_loss"].push_back(run.engine.scale_loss(losses).item<double>());
+    seen.values["backward"].push_back(run.engine.backward(losses).item<double>());
+  }
+  const engine::StepResult result = run.engine.step();
+  seen.loss = result.loss;
+  for (const auto& [name, mean] : result.terms) seen.values["term/" + name] = {mean.value};
+  seen.values["scale"] = {run.engine.scaler().scale()};
+}
+
+void evaluate(Run& run, const Objective& objective, const std::vector<Batch>& batches, StepObservation& seen) {
+  const auto loss_of = [&](const Batch& batch) {
+    return objective.losses(run.engine, run.model, batch, seen).at(engine::kOnlyTerm);
+  };
+  seen.loss = run.engine.evaluate(batches, loss_of).value;
+}
+
+}  // namespace
+
+std::vector<StepObservation> run_engine_rank(const Case& c, const conformance::Weights& initial,
+                                             const EngineRank& rank) {
+  const Objective objective{c, rank.compute_fp32_loss};
+  auto run = std::make_unique<Run>(c, initial, rank);
+  std::vector<StepObservation> observed;
   for (const conformance::Step& step : c.steps) {
     std::vector<Batch> batches;
-    std::vector<int64_t> counts;
-    for (const conformance::MicroBatch& samples : step.at(group->getRank())) {
-      batches.push_back(collate(samples));
-      counts.push_back(engine::causal_lm_targets(batches.back().labels));
+    for (const conformance::MicroBatch& samples : step.at(rank.group->getRank()))
+      batches.push_back(collate(c, samples, rank.device));
+    StepObservation& seen = observed.emplace_back();
+    (c.evaluate ? evaluate : train)(*run, objective, batches, seen);
+    seen.weights = run->model.named(run->engine.master_weights());
+
+    if (std::ssize(observed) == c.resume_after) {
+      run->engine.save(rank.folder / "checkpoint");
+      run = std::make_unique<Run>(c, initial, rank);
+      run->engine.load(rank.folder / "checkpoint");
     }
-    engine.begin_step(c.reduction == conformance::Reduction::kTokenMean
-                          ? engine::Window::token_mean(counts)
-                          : engine::Window::batch_mean(std::ssize(batches)));
-    for (const Batch& batch : batches) engine.backward(engine::causal_lm_loss(model.logits(batch), batch.labels));
-    const double loss = engine.step().loss;
-    observed.push_back({loss, model.weights()});
   }
   return observed;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <vector>
 
@@ -7,9 +8,15 @@
 
 namespace isoloss::subjects {
 
+struct EngineRank {
+  c10::intrusive_ptr<c10d::ProcessGroup> group;
+  std::filesystem::path folder;  // for a checkpoint; the same on all ranks
+  at::Device device = at::kCPU;
+  bool compute_fp32_loss = true;
+};
+
 // Trains one rank of a case with the engine, the way docs/engine.md tells users to.
 std::vector<conformance::StepObservation> run_engine_rank(const conformance::Case& c,
-                                                          const conformance::Weights& initial,
-                                                          const c10::intrusive_ptr<c10d::ProcessGroup>& group);
+                                                          const conformance::Weights& initial, const EngineRank& rank);
 
 }  // namespace isoloss::subjects

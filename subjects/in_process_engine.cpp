@@ -2,6 +2,9 @@
 
 #include <torch/version.h>
 
+#include <algorithm>
+
+#include "isoloss/conformance/scratch.h"
 #include "isoloss/engine/comm/in_process.h"
 #include "isoloss/subjects/engine_rank.h"
 
@@ -12,15 +15,25 @@ using conformance::Observation;
 
 class InProcessEngine : public conformance::Subject {
  public:
+  explicit InProcessEngine(bool compute_fp32_loss) : compute_fp32_loss_(compute_fp32_loss) {
+    std::ranges::copy(conformance::all<conformance::Feature>(),
+                      std::inserter(declaration_.features, declaration_.features.end()));
+    std::erase(declaration_.losses, conformance::Objective::kTwoHeads);
+  }
+
   const conformance::Declaration& declaration() const override { return declaration_; }
 
   Observation run(const conformance::Case& c, const conformance::Weights& initial,
                   const conformance::RunOptions& /*options*/) override {
     Observation observed;
     observed.ranks.resize(c.world_size());
+    std::optional<conformance::Scratch> scratch;
+    if (c.resume_after > 0) scratch.emplace();
     try {
       engine::run_in_process(c.world_size(), [&](const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
-        observed.ranks[group->getRank()] = run_engine_rank(c, initial, group);
+        observed.ranks[group->getRank()] = run_engine_rank(
+            c, initial,
+            {.group = group, .folder = scratch ? scratch->path() : "", .compute_fp32_loss = compute_fp32_loss_});
       });
     } catch (const engine::GroupError& error) {
       return {.status = Observation::Status::kHung, .message = error.what()};
@@ -34,14 +47,19 @@ class InProcessEngine : public conformance::Subject {
   }
 
  private:
-  conformance::Declaration declaration_{.variant = "in-process", .default_world = 8, .empty_step = true};
+  conformance::Declaration declaration_{.variant = "in-process",
+                                        .default_world = 8,
+                                        .empty_step = true,
+                                        .dtypes = conformance::all<conformance::Dtype>(),
+                                        .losses = conformance::all<conformance::Objective>()};
+  bool compute_fp32_loss_;
 };
 
 }  // namespace
 
-conformance::LoadedSubject load_in_process_engine() {
+conformance::LoadedSubject load_in_process_engine(bool compute_fp32_loss) {
   conformance::LoadedSubject loaded{.versions = {{"isoloss", ISOLOSS_VERSION}, {"torch", TORCH_VERSION}}};
-  loaded.variants.push_back(std::make_unique<InProcessEngine>());
+  loaded.variants.push_back(std::make_unique<InProcessEngine>(compute_fp32_loss));
   return loaded;
 }
 

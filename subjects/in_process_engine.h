@@ -5,6 +5,6 @@
 namespace isoloss::subjects {
 
 // The engine with a thread for each rank. It needs no time-out, since its group detects deadlocks.
-conformance::LoadedSubject load_in_process_engine();
+conformance::LoadedSubject load_in_process_engine(bool compute_fp32_loss = true);
 
 }  // namespace isoloss::subjects

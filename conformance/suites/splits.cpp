@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "isoloss/conformance/draw.h"
-#include "isoloss/conformance/judges.h"
+#include "isoloss/conformance/suites/features.h"
 
 namespace isoloss::conformance {
 namespace {
@@ -102,10 +102,7 @@ Scenario scenario_of(const Axis& axis, const Edge& edge) {
 std::vector<Property> split_properties(const Axis& axis) {
   std::vector<Property> properties;
   for (const Edge& edge : {kEqual, kUneven, kEmpty, kShortWindow, kSeveralSteps, kAny}) {
-    const Scenario scenario = scenario_of(axis, edge);
-    const std::string when = std::string(" when ") + edge.when;
-    properties.push_back({scenario.name + "-loss", "the reported loss is right" + when, scenario, judge_loss});
-    properties.push_back({scenario.name + "-update", "the update is right" + when, scenario, judge_update});
+    add_loss_and_update(properties, scenario_of(axis, edge), edge.when);
   }
   return properties;
 }

@@ -6,5 +6,9 @@ namespace isoloss::conformance {
 
 Suite accumulation_suite();
 Suite world_suite();
+Suite outputs_suite();
+Suite scaling_suite();
+Suite precision_suite();
+Suite state_suite();
 
 }  // namespace isoloss::conformance

@@ -54,9 +54,6 @@ Process::Process(const std::vector<std::string>& command, std::string& log) : lo
     ::close(pipe[1]);
   };
   try {
-    std::string folder = (std::filesystem::temp_directory_path() / "isoloss-XXXXXX").string();
-    require(::mkdtemp(folder.data()) != nullptr, "make a temporary folder");
-    scratch_ = folder;
     require(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets.data()) == 0, "open a socket");
     socket_ = sockets[0];
     require(::pipe2(pipe.data(), O_CLOEXEC) == 0, "open a pipe");
@@ -75,7 +72,7 @@ Process::~Process() { release(); }
 
 void Process::spawn(const std::vector<std::string>& command, int socket, int output) {
   std::vector<std::string> variables{fmt::format("ISOLOSS_FD={}", kProtocolDescriptor),
-                                     "ISOLOSS_SCRATCH=" + scratch_.string()};
+                                     "ISOLOSS_SCRATCH=" + scratch_.path().string()};
   for (char** variable = environ; *variable != nullptr; ++variable) {
     const std::string_view text(*variable);
     if (!text.starts_with("ISOLOSS_FD=") && !text.starts_with("ISOLOSS_SCRATCH=")) variables.emplace_back(text);
@@ -110,8 +107,6 @@ void Process::release() {
   }
   ::close(socket_);
   ::close(output_);
-  std::error_code ignored;
-  if (!scratch_.empty()) std::filesystem::remove_all(scratch_, ignored);
 }
 
 // False once nothing more can come.

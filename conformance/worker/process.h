@@ -2,11 +2,11 @@
 
 #include <sys/types.h>
 
-#include <filesystem>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "isoloss/conformance/scratch.h"
 #include "isoloss/conformance/subject.h"
 
 namespace isoloss::conformance {
@@ -37,7 +37,7 @@ class Process {
   void release();
 
   std::string& log_;
-  std::filesystem::path scratch_;
+  Scratch scratch_;
   pid_t pid_ = -1;
   int socket_ = -1;
   int output_ = -1;

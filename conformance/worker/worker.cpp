@@ -44,7 +44,7 @@ class WorkerVariant : public Subject {
 LoadReply Worker::start() {
   return talking(log_, [&] {
     auto process = std::make_unique<Process>(command_, log_);
-    LoadReply reply = parse_load_reply(process->exchange(load_request(subject_), kLoadTimeout));
+    LoadReply reply = parse_load_reply(process->exchange(load_request(request_), kLoadTimeout));
     process_ = std::move(process);
     return reply;
   });

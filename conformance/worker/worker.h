@@ -13,8 +13,8 @@ namespace isoloss::conformance {
 // The runner's end of the worker protocol, for one subject. A worker that is lost is replaced for the next case.
 class Worker {
  public:
-  Worker(std::vector<std::string> command, std::string subject)
-      : command_(std::move(command)), subject_(std::move(subject)) {}
+  Worker(std::vector<std::string> command, LoadRequest request)
+      : command_(std::move(command)), request_(std::move(request)) {}
 
   // Starts the worker and has it import the subject. Throws LoadError. The variants must not outlive this object.
   LoadedSubject load();
@@ -28,7 +28,7 @@ class Worker {
   LoadReply start();
 
   std::vector<std::string> command_;
-  std::string subject_;
+  LoadRequest request_;
   std::string log_;
   std::unique_ptr<Process> process_;
 };

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "every_feature.h"
+#include "isoloss/conformance/describe.h"
 #include "isoloss/conformance/draw.h"
 #include "isoloss/conformance/runner.h"
 #include "isoloss/conformance/shrink.h"
@@ -33,7 +35,7 @@ void expect_well_formed(const Case& c) {
     ASSERT_EQ(std::ssize(step), c.world_size());
     const auto length = std::ssize(step.front());
     EXPECT_TRUE(length == c.accumulation_steps || (&step == &c.steps.back() && length < c.accumulation_steps));
-    for (const Window& window : step) EXPECT_EQ(std::ssize(window), length);
+    for (const Window& window : step) EXPECT_TRUE(std::ssize(window) == length || c.evaluate);
     for (const MicroBatch* batch : micro_batches(step)) {
       ASSERT_FALSE(batch->empty());
       for (const Sample& sample : *batch) expect_well_formed(sample, c);
@@ -42,8 +44,12 @@ void expect_well_formed(const Case& c) {
 }
 
 TEST(Generators, EveryScenarioDrawsWhatItCoversAndTheSubjectAdmits) {
-  const std::vector<Declaration> declarations{
-      {.max_world = 8, .empty_step = true}, {.reduction = Reduction::kBatchMean, .max_world = 3, .uniform_rows = true}};
+  const Declaration everything = with_every_feature(8);
+  Declaration modest = with_every_feature(3);
+  modest.reduction = Reduction::kBatchMean;
+  modest.uniform_rows = true;
+  modest.empty_step = false;
+  const std::vector<Declaration> declarations{everything, modest};
   for (const Declaration& declaration : declarations) {
     for (const Property* property : selected_properties({})) {
       if (property->scenario.lacks(declaration)) continue;

@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "every_feature.h"
 #include "isoloss/conformance/draw.h"
 #include "isoloss/conformance/runner.h"
 
@@ -13,7 +14,7 @@ namespace {
 TEST(Protocol, ARunRequestSurvivesTheWire) {
   const Weights weights{{"w", {1.0, -0.375, 0x1p-140}}};
   for (const Property* property : selected_properties({})) {
-    const Declaration declaration{.max_world = 4};
+    const Declaration declaration = with_every_feature(4);
     if (property->scenario.lacks(declaration)) continue;
     const Case c = generate([&] { return property->scenario.draw(declaration); }, 1, property->name, 2);
     const RunRequest request = parse_run_request(run_request("", c, weights, {}));

@@ -88,5 +88,15 @@ TEST(Runner, APropertyThatNoCaseExercisedCannotPass) {
   EXPECT_EQ(result.message, "full windows only");
 }
 
+TEST(Runner, PrecisionFailsWithoutTheFp32Loss) {
+  const LoadedSubject engine = subjects::load_in_process_engine(/*compute_fp32_loss=*/false);
+  ReferenceOracle oracle;
+  for (const Result& result : check(*engine.variants.front(), oracle, {.suites = {"precision"}})) {
+    if (result.property.ends_with("-loss")) {
+      EXPECT_EQ(result.verdict, Verdict::kFail) << result.property;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace isoloss::conformance

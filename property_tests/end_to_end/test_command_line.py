@@ -16,7 +16,7 @@ import pytest
         (["check", "--cases", "0"], ["--cases", "from 1"]),
         (["check", "--timeout", "nan"], ["--timeout", "'nan'"]),
         (["check", "--reduction", "sum"], ["token-mean or batch-mean"]),
-        (["check", "--variant", "mpi"], ["no variant 'mpi'", "in-process"]),
+        (["check", "--variant", "mpi"], ["no variant 'mpi'", "in-process and distributed"]),
         (["check", "absent.py:train"], ["no file 'absent.py'"]),
         (["check", "loop.py"], ["FILE.py:FUNCTION"]),
         (["check", "engine", "loop.py:trian"], ["no function 'trian'", "train"]),

@@ -1,24 +1,35 @@
-"""Every property catches a planted fault, and a fault fails only the properties that it breaks."""
+"""Every property catches a planted fault, and passes the loop in which the faults are planted."""
 
-EDGES = ("equal-tokens", "uneven-tokens", "empty-batch", "short-window", "several-steps", "any-split")
+import fnmatch
+import sys
+from pathlib import Path
 
+import pytest
 
-def names(edges, aspects=("loss", "update"), suites=("accumulation", "world")):
-    return {f"{suite}/{edge}-{aspect}" for suite in suites for edge in edges for aspect in aspects}
+FOLDER = Path(__file__).parents[1] / "planted"
+sys.path.insert(0, str(FOLDER))
 
+from faults import PLANTED  # noqa: E402
 
-FAILS = {
-    "loss-summed": names(EDGES, ["loss"]),
-    "count-before-shift": names(EDGES),
-    "short-window-divisor": names(["short-window", "any-split"]),
-    "empty-batch-nan": names(["empty-batch", "any-split"]),
-    "replicas-diverge": names(EDGES, ["update"], ["world"]) | {"world/replicas-agree"},
-}
+SUITES = ("accumulation", "world", "outputs", "scaling", "precision", "state")
 
 
-def test_planted_faults_fail_their_properties(isoloss, root):
-    variants = [f"--variant={name}" for name in FAILS]
-    run = isoloss("check", f"{root}/property_tests/planted/faults.py:train", "--max-world", 2, *variants)
-    for name, properties in FAILS.items():
-        assert run.results("fail", name).keys() == properties, name
-    assert set().union(*FAILS.values()) == run.results().keys()
+@pytest.mark.parametrize("suite", SUITES)
+def test_every_property_catches_a_planted_fault(isoloss, suite):
+    patterns = {name: [each for each in fault.caught_by if each.startswith(suite)] for name, fault in PLANTED.items()}
+    variants = [f"--variant={name}" for name in patterns if patterns[name]]
+    run = isoloss("check", f"{FOLDER}/faults.py:train", "--suite", suite, "--max-world", 2, *variants)
+    caught = set()
+    for name in patterns:
+        for pattern in patterns[name]:
+            due = set(fnmatch.filter(run.results(), pattern))
+            assert due, pattern
+            assert due <= run.results("fail", name).keys(), name
+            caught |= due
+    assert caught == run.results().keys()
+
+
+def test_the_loop_without_a_fault_passes(isoloss):
+    suites = [f"--suite={suite}" for suite in SUITES]
+    run = isoloss("check", f"{FOLDER}/right_loops.py:train", "--variant", "manual-all-reduce", *suites)
+    assert run.verdicts() == {"pass"}

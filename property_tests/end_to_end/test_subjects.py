@@ -10,6 +10,18 @@ def test_the_engine_is_the_default_and_passes(isoloss):
     assert "\x1b" not in run.out + run.err
 
 
+def test_the_engine_passes_every_suite_in_process_and_over_gloo(isoloss):
+    run = isoloss("check", "engine")
+    assert run.verdicts("in-process") == run.verdicts("distributed") == {"pass"}
+
+
+def test_cuda_without_a_gpu_is_a_clear_error(isoloss, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    run = isoloss("check", "engine", "--device", "cuda")
+    assert run.status == 3
+    assert "sees no GPU" in run.err
+
+
 @pytest.mark.parametrize("subject", ["ddp", "hf-trainer"])
 def test_current_releases_pass(isoloss, subject):
     run = isoloss("check", subject, "--cases", 3)

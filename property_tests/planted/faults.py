@@ -1,74 +1,307 @@
 """Loops with one fault each, as the variants of `train`."""
 
-from loop import Loop, summed_over_ranks
+import torch
+import torch.nn.functional as F
+from loop import EVERYTHING, Loop, over_ranks
+from registry import Registry
 
-import isoloss
-
-PLANTED = {}
-
-
-def train(case):
-    PLANTED[case.variant](case).run()
+PLANTED = Registry()
+train = PLANTED.train
 
 
-def planted(name):
-    def register(loop):
-        PLANTED[name] = loop
-        isoloss.subject(variant=name)(train)
-        return loop
-
-    return register
+def catalogued(fault, caught_by):
+    return PLANTED.add(fault, caught_by, fault=fault, **EVERYTHING)
 
 
-@planted("loss-summed")
+def uncatalogued(name, caught_by):
+    return PLANTED.add(name, caught_by, **EVERYTHING)
+
+
+# The reported loss
+
+
+@catalogued("loss-summed", "accumulation/*-loss world/*-loss")
 class LossSummed(Loop):
     def logged(self, shares):
         return super().logged(shares) * len(shares)
 
 
-@planted("loss-rank-local")
+@catalogued("loss-divided-twice", "outputs/[dtu]*-loss outputs/scalar-loss outputs/two-heads-terms")
+class LossDividedTwice(Loop):
+    def logged(self, shares):
+        return super().logged(shares) / len(shares)
+
+
+@catalogued("loss-last-micro-batch", "accumulation/equal-tokens-loss")
+class LossLastMicroBatch(Loop):
+    def accumulate(self, window):
+        seen = super().accumulate(window)
+        return {term: [self.last[term].detach() / max(1, self.counts(window[-1])[term])] for term in seen}
+
+    def loss_sums(self, batch):
+        self.last = super().loss_sums(batch)
+        return self.last
+
+    def logged(self, shares):
+        return super().logged(shares) / self.case.world_size
+
+
+@catalogued("loss-rank-local", "world/equal-tokens-loss")
 class LossRankLocal(Loop):
     def logged(self, shares):
         return sum(shares) * self.case.world_size
 
 
-@planted("count-before-shift")
+@catalogued("loss-carries-amp-scale", "scaling/factor-loss")
+class LossCarriesAmpScale(Loop):
+    def logged(self, shares):
+        return super().logged(shares) * self.scale
+
+
+@catalogued("loss-low-precision", "precision/*-loss")
+class LossLowPrecision(Loop):
+    @property
+    def loss_dtype(self):
+        return self.case.dtype
+
+
+@catalogued("eval-tail", "state/evaluation-ragged-tail state/evaluation-uneven-tokens")
+class EvalTail(Loop):
+    def evaluation_loss(self, batches):
+        means = [self.loss_sums(batch)["loss"] / self.counts(batch)["loss"] for batch in batches]
+        return over_ranks(sum(means, torch.zeros(()))) / over_ranks(len(means))
+
+
+# Normalisation
+
+
+@catalogued("mean-of-means", "accumulation/uneven-tokens-* world/uneven-tokens-*")
+class MeanOfMeans(Loop):
+    def divisors(self, window, term):
+        return [max(1, self.counts(batch)[term]) * len(window) * self.case.world_size for batch in window]
+
+
+@catalogued("mean-of-rank-means", "world/uneven-tokens-*")
+class MeanOfRankMeans(Loop):
+    def divisors(self, window, term):
+        return [max(1, sum(self.counts(batch)[term] for batch in window)) * self.case.world_size] * len(window)
+
+
+@catalogued("not-divided", "accumulation/*-update precision/*-update")
+class NotDivided(Loop):
+    def divisors(self, window, term):
+        return [max(1, self.counts(batch)[term]) * self.case.world_size for batch in window]
+
+
+@catalogued("divided-twice", "outputs/*-update")
+class DividedTwice(Loop):
+    def backward(self, shares):
+        steps = self.case.accumulation_steps
+        return super().backward({term: share / steps for term, share in shares.items()}) * steps
+
+
+@catalogued("world-factor", "world/*-update")
+class WorldFactor(Loop):
+    def reduce_gradients(self):
+        super().reduce_gradients()
+        torch._foreach_div_(self.gradients(), self.case.world_size)
+
+
+@catalogued("count-before-shift", "accumulation/equal-tokens-*")
 class CountBeforeShift(Loop):
-    def count(self, batch):
-        return int((batch["labels"] != -100).sum())
+    def counts(self, batch):
+        counts = super().counts(batch)
+        if self.case.objective != "reward":
+            counts["lm" if "lm" in counts else "loss"] = int((batch["labels"] != -100).sum())
+        return counts
 
 
-@planted("short-window-divisor")
+@catalogued("short-window-divisor", "accumulation/short-window-*")
 class ShortWindowDivisor(Loop):
-    def divisors(self, window):
-        return [divisor * self.case.accumulation_steps / len(window) for divisor in super().divisors(window)]
+    def divisors(self, window, term):
+        return [divisor * self.case.accumulation_steps / len(window) for divisor in super().divisors(window, term)]
 
 
-@planted("empty-batch-nan")
+@catalogued("short-window-dropped", "accumulation/short-window-*")
+class ShortWindowDropped(Loop):
+    def step(self, window):
+        if len(window) == self.case.accumulation_steps:
+            super().step(window)
+
+
+@catalogued("empty-batch-nan", "accumulation/empty-batch-*")
 class EmptyBatchNan(Loop):
-    def loss_sum(self, batch):
-        logits = self.model(batch["input_ids"], batch["attention_mask"])[:, :-1]
-        labels = batch["labels"][:, 1:]
-        losses = -logits.log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])[..., 0]
-        return (losses * (labels != -100)).sum() / self.count(batch) * self.count(batch)
+    def loss_sums(self, batch):
+        if min(self.counts(batch).values()) > 0:
+            return super().loss_sums(batch)
+        logits = self.forward(batch["input_ids"], batch)
+        return {"loss": (F.log_softmax(logits, -1) * 0).sum() / 0 * 0}
 
 
-@planted("replicas-diverge")
+@catalogued("aux-loss-scale", "outputs/two-heads-update")
+class AuxLossScale(Loop):
+    def backward(self, shares):
+        steps = self.case.accumulation_steps
+        return super().backward({term: share * steps if term == "value" else share for term, share in shares.items()})
+
+
+@catalogued("micro-batch-lost", "accumulation/equal-tokens-update")
+class MicroBatchLost(Loop):
+    def backward(self, shares):
+        self.clear_gradients()
+        return super().backward(shares)
+
+
+@catalogued("replicas-diverge", "world/replicas-agree")
 class ReplicasDiverge(Loop):
     def synchronised(self):
         return [parameter for name, parameter in self.model.named_parameters() if name != "model.norm.weight"]
 
 
-@planted("gradients-not-cleared")
+# Outputs, scaling and state
+
+
+@catalogued("output-altered", "outputs/unchanged")
+class OutputAltered(Loop):
+    def forward(self, input_ids, batch):
+        output = super().forward(input_ids, batch)
+        if isinstance(output, dict):
+            return output["loss"]
+        return output[0] if isinstance(output, tuple) and output[0].dim() == 0 else output
+
+
+@catalogued("gradient-misrouted", "outputs/two-heads-update")
+class GradientMisrouted(Loop):
+    def backward(self, shares):
+        if len(shares) < 2:
+            return super().backward(shares)
+        upstream = [torch.tensor(weight * self.scale) for weight in self.case.terms.values()]
+        torch.autograd.backward(list(shares.values()), upstream[::-1])
+        return self.case.total(shares).detach() * self.case.world_size
+
+
+@catalogued("unused-output", "outputs/unused-output-* outputs/unused-parameter-*")
+class UnusedOutput(Loop):
+    def reduce_gradients(self):
+        for parameter in self.model.parameters():
+            parameter.grad.copy_(over_ranks(parameter.grad))
+
+
+@catalogued("clip-before-unscale", "scaling/clipped-update")
+class ClipBeforeUnscale(Loop):
+    def unscale(self):
+        super().clip()
+        super().unscale()
+
+
+@catalogued("amp-scale-leak", "scaling/factor-update")
+class AmpScaleLeak(Loop):
+    def unscale(self):
+        super().unscale()
+        super().unscale()
+
+
+@catalogued("overflow-rank-local", "scaling/overflow-skips scaling/back-off")
+class OverflowRankLocal(Loop):
+    def reduce_gradients(self):
+        self.found = not all(gradient is None or gradient.isfinite().all() for gradient in self.gradients())
+        super().reduce_gradients()
+
+    def overflowed(self):
+        return self.case.growth_interval is not None and self.found
+
+
+@catalogued("schedule-on-skip", "scaling/overflow-skips")
+class ScheduleOnSkip(Loop):
+    def skip(self):
+        super().skip()
+        self.advance_schedule()
+
+
+@catalogued("scaler-not-restored", "state/resume-update")
+class ScalerNotRestored(Loop):
+    def restore(self, state):
+        super().restore(state | {"scaler": (self.scale, 0)})
+
+
+@catalogued("norm-partial", "scaling/clipped-update")
+class NormPartial(Loop):
+    def norm(self):
+        return super().norm() * self.case.world_size**0.5  # as if every replica were a shard
+
+
+# Faults that the catalogue does not list
+
+
+@uncatalogued("gradients-not-cleared", "accumulation/several-steps-update")
 class GradientsNotCleared(Loop):
-    def update(self):
-        self.optimizer.step()
+    def clear_gradients(self):
+        pass
 
 
-@planted("count-of-first-step")
+@uncatalogued("count-of-first-step", "accumulation/several-steps-*")
 class CountOfFirstStep(Loop):
-    first = None
+    def divisors(self, window, term):
+        return [vars(self).setdefault(term, super().divisors(window, term)[0] / len(window)) * len(window)] * len(
+            window
+        )
 
-    def divisors(self, window):
-        self.first = self.first or summed_over_ranks(sum(map(self.count, window))) / len(window)
-        return [self.first * len(window)] * len(window)
+
+@uncatalogued("count-plus-one", "accumulation/equal-tokens-*")
+class CountPlusOne(Loop):
+    def divisors(self, window, term):
+        return [divisor + 1 for divisor in super().divisors(window, term)]
+
+
+@uncatalogued("counts-the-mask", "accumulation/equal-tokens-*")
+class CountsTheMask(Loop):
+    def counts(self, batch):
+        return dict.fromkeys(self.case.terms, int(batch["attention_mask"][:, 1:].sum()))
+
+
+@uncatalogued("mask-dropped", "accumulation/equal-tokens-*")
+class MaskDropped(Loop):
+    def forward(self, input_ids, batch):
+        return super().forward(input_ids, batch | {"attention_mask": torch.ones_like(batch["attention_mask"])})
+
+
+@uncatalogued("running-average-logged", "accumulation/several-steps-loss state/resume-loss")
+class RunningAverageLogged(Loop):
+    def logged(self, shares):
+        history = vars(self).setdefault("history", [])
+        history.append(super().logged(shares))
+        return sum(history) / len(history)
+
+
+@uncatalogued("factor-never-grows", "scaling/growth")
+class FactorNeverGrows(Loop):
+    def apply(self):
+        self.clean_steps = -1
+        super().apply()
+
+
+@uncatalogued("momentum-not-restored", "state/resume-update")
+class MomentumNotRestored(Loop):
+    def restore(self, state):
+        super().restore(state)
+        self.optimizer.state.clear()
+
+
+@uncatalogued("clips-each-parameter", "scaling/clipped-update")
+class ClipsEachParameter(Loop):
+    def clip(self):
+        for parameter in self.model.parameters() if self.case.max_grad_norm else []:
+            torch.nn.utils.clip_grad_norm_(parameter, self.case.max_grad_norm)
+
+
+@uncatalogued("evaluation-rank-local", "state/evaluation")
+class EvaluationRankLocal(Loop):
+    def evaluation_loss(self, batches):
+        total = sum(self.loss_sums(batch)["loss"] for batch in batches)
+        return total / max(1, sum(self.counts(batch)["loss"] for batch in batches))
+
+
+@uncatalogued("backward-returns-unscaled", "outputs/scale-loss")
+class BackwardReturnsUnscaled(Loop):
+    def backward(self, shares):
+        return super().backward(shares) * self.case.accumulation_steps

@@ -16,10 +16,11 @@ nlohmann::json example_step(bool tied) {
   const Weights weights = initial_weights(model, 5);
   const Batch batch = example_batch();
   const Step step = unsplit_step(model, weights, batch, example_shares());
-  nlohmann::json json{{"input_ids", values(batch.input_ids)},
-                      {"labels", values(batch.labels)},
-                      {"logits", values(logits(model, weights, batch.input_ids, batch.attention_mask))},
-                      {"loss", step.loss}};
+  nlohmann::json json{
+      {"input_ids", values(batch.at("input_ids"))},
+      {"labels", values(batch.at("labels"))},
+      {"logits", values(forward(model, weights, batch.at("input_ids"), batch.at("attention_mask")).logits)},
+      {"loss", step.loss}};
   for (const auto& [name, weight] : weights) {
     json["weights"][name] = values(weight);
     json["gradient"][name] = values(step.gradient.at(name));

@@ -28,7 +28,8 @@ TEST(Reference, StepWorkedOutByHand) {
                         {"model.norm.weight", at::full({2}, std::sqrt(0.5), at::kDouble)},
                         {"lm_head.weight", at::eye(2, at::kDouble)}};
   const at::Tensor tokens = at::tensor({0, 1}, at::kLong).view({1, 2});
-  const Step step = unsplit_step(model, weights, {tokens, tokens, at::ones({1, 2}, at::kBool)}, at::ones({1}));
+  const Step step = unsplit_step(
+      model, weights, {{"input_ids", tokens}, {"labels", tokens}, {"attention_mask", tokens >= 0}}, at::ones({1}));
 
   EXPECT_NEAR(step.loss, std::log1p(std::exp(-0.2)), 1e-7);
   const double wrong = 1 / (1 + std::exp(0.2));
@@ -57,11 +58,11 @@ TEST(Reference, GradientMatchesFiniteDifferences) {
 TEST(Reference, PaddingChangesNothingWhileTheMaskHidesIt) {
   const Model model = example_model(false);
   const Weights weights = initial_weights(model, 3);
-  const at::Tensor padded = example_batch().input_ids.slice(0, 2);
+  const at::Tensor padded = example_batch().at("input_ids").slice(0, 2);
   const at::Tensor bare = padded.slice(1, 2);
-  const at::Tensor want = logits(model, weights, bare, bare != 0);
+  const at::Tensor want = forward(model, weights, bare, bare != 0).logits;
   const auto error = [&](const at::Tensor& mask) {
-    return (logits(model, weights, padded, mask).slice(1, 2) - want).abs().max().item<double>();
+    return (forward(model, weights, padded, mask).logits.slice(1, 2) - want).abs().max().item<double>();
   };
   EXPECT_LT(error(padded != 0), 1e-12);
   EXPECT_GT(error(padded >= 0), 0.1);

@@ -1,6 +1,7 @@
 """One case, as a training loop on one rank sees it."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,23 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isoloss import weights
+from isoloss import objectives, outputs, weights
 from isoloss.declaration import Declaration
 from isoloss.errors import SetupError
 from isoloss.model import CaseModel, Config
 
-Sample = dict[str, list[int]]
+Sample = dict[str, list[Any]]
 Batch = dict[str, Tensor]
 
-_PADDING = {"input_ids": 0, "labels": -100, "attention_mask": 0}
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Case:
     """The model, the data and the split to train with. docs/your-loop.md describes each member."""
 
-    def __init__(self, request: Mapping[str, Any], declaration: Declaration, rank: int, folder: Path) -> None:
+    def __init__(
+        self, request: Mapping[str, Any], declaration: Declaration, rank: int, folder: Path, device: str
+    ) -> None:
+        self._request = request
         self._case = request["case"]
-        self._weights = request["weights"]
         self._declaration = declaration
         self._reported: list[dict[str, Any]] = []
         self.variant = declaration.variant
@@ -33,9 +36,26 @@ class Case:
         self.world_size: int = self._case["world_size"]
         self.accumulation_steps: int = self._case["accumulation_steps"]
         self.lr: float = self._case["lr"]
-        self.device = torch.device("cpu")
-        self.dtype = torch.float32
+        self.device = torch.device(device)
+        self.dtype = _DTYPES[self._case["dtype"]]
         self.folder = folder
+
+        self.objective: str = self._case["objective"]
+        self.terms: dict[str, float] = self._case["terms"]
+        self.momentum: float = self._case["momentum"]
+        self.lr_decay: float = self._case["lr_decay"]
+        self.max_grad_norm: float | None = self._case["max_grad_norm"]
+        scaler = self._case["scaler"] or {}
+        self.loss_scale: float | None = scaler.get("initial")
+        self.growth_interval: int | None = scaler.get("growth_interval") or None
+        self.resume_after: int | None = self._case["resume_after"] or None
+        self.evaluating: bool = self._case["evaluate"]
+
+        model = self._case["model"]
+        self.has_unused_parameters: bool = model["rare_parameter"] or (model["value_head"] and len(self.terms) == 1)
+        self._watches_outputs = model["returns"] != "logits" or self.objective == "two-heads"
+        self._values: dict[str, list[float | str | None]] = {}
+        self._texts: dict[str, str] = {}
 
     def model(self) -> nn.Module:
         """A new model with the case's initial weights."""
@@ -46,7 +66,9 @@ class Case:
             model = llama(config)
         else:
             model = CaseModel(config)
-        weights.load(model, self._weights)
+        weights.load(model, self._request["weights"])
+        if self._watches_outputs:
+            model.register_forward_hook(lambda _module, _inputs, output: self._note_output("returned", output))
         return model.to(self.device)
 
     def windows(self) -> list[list[Batch]]:
@@ -58,7 +80,7 @@ class Case:
         return [
             {key: list(values) for key, values in sample.items()}
             for step in self._case["steps"]
-            for turn in zip(*step, strict=True)
+            for turn in itertools.zip_longest(*step, fillvalue=[])
             for micro_batch in turn
             for sample in micro_batch
         ]
@@ -73,15 +95,24 @@ class Case:
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         """Pads samples on the right and stacks them."""
-        width = max(len(sample["input_ids"]) for sample in samples)
-        batch = {
-            key: torch.tensor(
-                [sample[key] + [pad] * (width - len(sample[key])) for sample in samples], device=self.device
-            )
-            for key, pad in _PADDING.items()
-        }
-        batch["attention_mask"] = batch["attention_mask"].bool()
+        batch = {}
+        for key in samples[0]:
+            rows = [torch.as_tensor(sample[key]) for sample in samples]
+            padded = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100 if key == "labels" else 0)
+            batch[key] = (padded.bool() if key.endswith("_mask") else padded).to(self.device)
         return batch
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        """What each term's mean divides by in this micro-batch."""
+        return objectives.counts(batch)
+
+    def losses(self, output: Any, batch: Batch) -> dict[str, Tensor]:
+        """Each term's fp32 mean over this micro-batch, for the causal-LM and the two-headed objective."""
+        return objectives.losses(output, batch)
+
+    def total(self, means: Mapping[str, Tensor]) -> Tensor:
+        """The weighted sum of the terms."""
+        return torch.stack([weight * means[name] for name, weight in self.terms.items()]).sum()
 
     def expect_inputs(self, model: nn.Module) -> None:
         """Stops the case with an `error` if a framework's loader feeds `model` other micro-batches than `windows()`."""
@@ -97,9 +128,37 @@ class Case:
 
         model.register_forward_pre_hook(compare, with_kwargs=True)
 
-    def report(self, loss: float | Tensor | None, model: nn.Module) -> None:
+    def report_forward(self, output: object) -> None:
+        """What the framework's forward gave for a micro-batch."""
+        if self._watches_outputs:
+            self._note_output("received", output)
+
+    def report_backward(self, scaled: float | Tensor, returned: float | Tensor) -> None:
+        """What the framework's `scale_loss` and `backward` gave for a micro-batch."""
+        self._values.setdefault("scale_loss", []).append(_number(scaled))
+        self._values.setdefault("backward", []).append(_number(returned))
+
+    def report(
+        self,
+        loss: float | Tensor | None,
+        model: nn.Module,
+        *,
+        terms: Mapping[str, float | Tensor] | None = None,
+        scale: float | Tensor | None = None,
+    ) -> None:
         """Ends a step, with the loss that the user would see. Every rank calls it; only rank 0's loss is judged."""
-        self._reported.append({"loss": _number(loss), "weights": weights.read(model)})
+        self._values |= {f"term/{name}": [_number(mean)] for name, mean in (terms or {}).items()}
+        self._values["scale"] = [_number(scale)]
+        values = {name: [each for each in numbers if each is not None] for name, numbers in self._values.items()}
+        self._reported.append(
+            {"loss": _number(loss), "weights": weights.read(model), "values": values, "texts": self._texts}
+        )
+        self._values, self._texts = {}, {}
+
+    def _note_output(self, side: str, output: object) -> None:
+        structure, sizes = outputs.summary(output)
+        self._texts[side] = f"{self._texts[side]}; {structure}" if side in self._texts else structure
+        self._values.setdefault(side, []).extend(map(_number, sizes))
 
 
 def _number(value: float | Tensor | None) -> float | str | None:

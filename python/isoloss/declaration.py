@@ -7,6 +7,23 @@ from typing import Any, Literal, TypeVar
 Loop = Callable[..., object]
 LoopT = TypeVar("LoopT", bound=Loop)
 
+DTYPES = ("fp32", "bf16", "fp16")
+LOSSES = ("causal-lm", "log-probs", "reward", "ppo-actor", "ppo-critic", "advantages")
+FEATURES = (
+    "output-forms",
+    "two-heads",
+    "unused-output",
+    "unused-parameter",
+    "scale-loss",
+    "static-scale",
+    "dynamic-scale",
+    "clipping",
+    "momentum",
+    "schedule",
+    "resume",
+    "evaluation",
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Declaration:
@@ -17,12 +34,29 @@ class Declaration:
     loss_resolution: float = 0.0
     uniform_rows: bool = False
     empty_step: bool = False
+    cases: int | None = None
+    dtypes: tuple[str, ...] = ("fp32",)
+    master_weights: bool = True
+    losses: tuple[str, ...] = ("causal-lm",)
+    features: tuple[str, ...] = ()
+    lacks: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _require_choice("reduction", self.reduction, ("token-mean", "batch-mean"))
         _require_choice("model", self.model, ("plain", "hf"))
-        if self.max_world is not None and not (type(self.max_world) is int and self.max_world >= 1):
-            raise ValueError(f"isoloss.subject: max_world must be a whole number from 1, but is {self.max_world!r}")
+        for name, choices in (("dtypes", DTYPES), ("losses", LOSSES), ("features", FEATURES)):
+            given = getattr(self, name)
+            object.__setattr__(self, name, tuple(given.replace(",", " ").split() if isinstance(given, str) else given))
+            for value in getattr(self, name):
+                _require_choice(f"each of {name}", value, choices)
+        if not (self.dtypes and self.losses):
+            raise ValueError("isoloss.subject: dtypes and losses must not be empty")
+        if {"static-scale", "dynamic-scale"} & set(self.features) and "fp16" not in self.dtypes:
+            raise ValueError("isoloss.subject: static-scale and dynamic-scale need fp16 among the dtypes")
+        for name in ("max_world", "cases"):
+            number = getattr(self, name)
+            if number is not None and not (type(number) is int and number >= 1):
+                raise ValueError(f"isoloss.subject: {name} must be a whole number from 1, but is {number!r}")
         if not (isinstance(self.loss_resolution, int | float) and 0 <= self.loss_resolution < 1):
             raise ValueError(f"isoloss.subject: loss_resolution must be in [0, 1), but is {self.loss_resolution!r}")
         for field in dataclasses.fields(self):

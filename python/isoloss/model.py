@@ -1,10 +1,13 @@
 """The case model in plain PyTorch: a tiny Llama with the parameter names of `LlamaForCausalLM`."""
 
 import dataclasses
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from isoloss.objectives import causal_lm_loss
 
 NORM_EPSILON = 1e-6
 
@@ -16,7 +19,12 @@ class Config:
     intermediate_size: int
     layers: int
     heads: int
-    tied: bool
+    tied: bool = False
+    table: bool = False
+    value_head: bool = False
+    rare_parameter: bool = False
+    overflows: bool = False
+    returns: str = "logits"
 
 
 class Attention(nn.Module):
@@ -39,7 +47,7 @@ class Attention(nn.Module):
         query, key = (x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin for x in (query, key))
 
         # A position always sees itself, which keeps padded rows finite.
-        visible = (attention_mask.bool()[:, None, None, :] & (position.T < position)) | (position.T == position)
+        visible = (attention_mask.bool()[:, None, None, :] & (position > position.T)) | (position == position.T)
         mixed = F.scaled_dot_product_attention(query, key, value, visible)
         output: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
         return output
@@ -77,8 +85,8 @@ class Layer(nn.Module):
 
     def forward(self, hidden: Tensor, attention_mask: Tensor) -> Tensor:
         hidden = hidden + self.self_attn(self.input_layernorm(hidden), attention_mask)
-        hidden = hidden + self.mlp(self.post_attention_layernorm(hidden))
-        return hidden
+        output: Tensor = hidden + self.mlp(self.post_attention_layernorm(hidden))
+        return output
 
 
 class Backbone(nn.Module):
@@ -92,23 +100,66 @@ class Backbone(nn.Module):
         hidden: Tensor = self.embed_tokens(input_ids)
         for layer in self.layers:
             hidden = layer(hidden, attention_mask)
-        hidden = self.norm(hidden)
-        return hidden
+        output: Tensor = self.norm(hidden)
+        return output
 
 
-class CaseModel(nn.Module):
-    """`model(input_ids, attention_mask)` gives logits [B, T, V]."""
+class OneHot(nn.Module):
+    """In the place of the backbone, this makes each head a lookup table, whose outputs are exact in any dtype."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()
+        self.layers = nn.ModuleList()
         self.vocab_size = config.vocab_size
-        self.model = Backbone(config)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        return F.one_hot(input_ids, self.vocab_size)
+
+
+class Rare(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(config.vocab_size))
+
+    def forward(self, logits: Tensor, where: Tensor) -> Tensor:
+        return logits + where[..., None] * self.weight
+
+
+def overflow(gradient: Tensor) -> Tensor:
+    return gradient.index_fill(-1, torch.zeros(1, dtype=torch.long, device=gradient.device), torch.inf)
+
+
+class CaseModel(nn.Module):
+    """`model(input_ids, attention_mask)` gives logits [B, T, V], unless a declared feature asks for more."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.case_config = config
+        self.vocab_size = config.vocab_size
+        self.model = OneHot(config) if config.table else Backbone(config)
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         if config.tied:
-            self.lm_head.weight = self.model.embed_tokens.weight
+            self.lm_head.weight = self.model.get_parameter("embed_tokens.weight")
+        if config.value_head:
+            self.value_head = nn.Linear(config.hidden_size, 1, bias=False)
+        if config.rare_parameter:
+            self.rare = Rare(config)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        if attention_mask is None:
-            attention_mask = torch.ones_like(input_ids)
-        logits: Tensor = self.lm_head(self.model(input_ids, attention_mask))
-        return logits
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None) -> Any:
+        config = self.case_config
+        hidden = self.model(input_ids, torch.ones_like(input_ids) if attention_mask is None else attention_mask)
+        if config.table:
+            hidden = hidden.to(self.lm_head.weight.dtype)
+        logits = self.lm_head(hidden)
+        if config.rare_parameter and self.vocab_size - 1 in input_ids:
+            logits = self.rare(logits, input_ids == self.vocab_size - 1)
+        if config.overflows and self.vocab_size - 1 in input_ids:
+            logits.register_hook(overflow)
+        if config.value_head:
+            return logits, self.value_head(hidden).squeeze(-1)
+        if config.returns == "logits":
+            return logits
+        if labels is None:
+            raise TypeError("this model computes its own loss: call model(input_ids, attention_mask, labels)")
+        loss = causal_lm_loss(logits, labels)
+        return {"scalar": loss, "tuple": (loss, logits), "dict": {"loss": loss, "logits": logits}}[config.returns]

@@ -11,6 +11,7 @@ class Adapter:
 
 
 ADAPTERS = {
+    "engine": Adapter("engine", "isoloss's own reference engine"),
     "ddp": Adapter("ddp", "PyTorch DistributedDataParallel"),
     "hf-trainer": Adapter("hf_trainer", "Hugging Face Trainer", ("transformers", "accelerate")),
 }

@@ -32,7 +32,7 @@ class InOrder(Trainer):
 def train(case: isoloss.Case) -> None:
     arguments = TrainingArguments(
         output_dir=str(case.folder),
-        use_cpu=True,
+        use_cpu=case.device.type == "cpu",
         per_device_train_batch_size=case.micro_batch_size,
         gradient_accumulation_steps=case.accumulation_steps,
         num_train_epochs=1,

@@ -117,9 +117,11 @@ class Group:
             is_lost = any(reply["status"] != "ok" for reply in replies.values())
             if None in marks or marks != previous:
                 asleep_since = now
-            elif now - asleep_since > (_STRANDED_SECONDS if is_lost else _DEADLOCK_SECONDS):
-                if is_lost or all(stalls.is_communicating(self.stack(rank)) for rank in waiting):
-                    return replies, True
+            asleep = now - asleep_since
+            if is_lost and asleep > _STRANDED_SECONDS:
+                return replies, True
+            if asleep > _DEADLOCK_SECONDS and all(stalls.is_communicating(self.stack(rank)) for rank in waiting):
+                return replies, True
         return replies, False
 
 
@@ -169,7 +171,7 @@ class Groups:
 
         group = self.groups.pop(world_size, None) or self._start(world_size)
         if group is None:
-            return {"status": "error", "message": f"could not start {world_size} ranks over Gloo; see the worker's log"}
+            return {"status": "error", "message": f"could not start {world_size} ranks; see the worker's log"}
         replies, deadlocked = group.run(request)
         outcome = _outcome(group, replies, deadlocked, request["timeout"])
         if outcome["status"] == "ok" and not any(reply["spent"] for reply in replies.values()):

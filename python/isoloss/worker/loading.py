@@ -6,6 +6,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import inspect
+import os
 import re
 import sys
 import tokenize
@@ -34,6 +35,7 @@ class Subject:
     variants: dict[str, Declaration]
     versions: dict[str, str]
     is_adapter: bool
+    device: str = "cpu"
 
     def description(self) -> dict[str, Any]:
         return {"versions": self.versions, "variants": [dataclasses.asdict(each) for each in self.variants.values()]}
@@ -127,15 +129,34 @@ def _import(name: str) -> Subject:
         _require(["transformers"])
         importlib.import_module("isoloss.hf_model")
     importlib.import_module("isoloss.worker.rank")
-    importlib.import_module("torch._dynamo")  # Every rank's first optimizer would spend seconds on this.
+    if name != "engine":
+        importlib.import_module("torch._dynamo")  # Every rank's first optimizer would spend seconds on this.
     packages = ("torch", *adapter.packages) if adapter else [each for each in _FRAMEWORKS if each in sys.modules]
     return Subject(loop, variants, _versions(packages), is_adapter=adapter is not None)
 
 
-def load(name: str) -> Subject:
+def _on_gpus(subject: Subject, max_world: int) -> Subject:
+    # This counts through NVML. Starting CUDA here would make it unusable in the forked ranks.
+    gpus = importlib.import_module("torch.cuda").device_count()
+    if gpus == 0:
+        raise LoadError("error", "--device cuda: torch sees no GPU; leave the flag out to check on the CPU")
+    if max_world > gpus:
+        raise LoadError("usage", f"--max-world {max_world}: NCCL needs a GPU for each rank, and there are {gpus}")
+    variants = {
+        name: dataclasses.replace(declaration, max_world=min(gpus, declaration.max_world or gpus))
+        for name, declaration in subject.variants.items()
+    }
+    return dataclasses.replace(subject, variants=variants, device="cuda")
+
+
+def load(request: dict[str, Any]) -> Subject:
     gc.disable()
     try:
-        return _import(name)
+        if request["device"] == "cuda":
+            os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+            return _on_gpus(_import(request["subject"]), request["max_world"])
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        return _import(request["subject"])
     except LoadError:
         raise
     except ModuleNotFoundError as error:

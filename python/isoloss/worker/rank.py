@@ -28,7 +28,7 @@ _MOST_DESCRIPTORS = 400
 _MOST_CASES = 1000
 
 
-def _join(rank: int, world_size: int, folder: Path) -> None:
+def _join(rank: int, world_size: int, folder: Path, device: str) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, os.open(stack_file(folder, rank), os.O_WRONLY | os.O_CREAT), all_threads=False)
@@ -42,8 +42,17 @@ def _join(rank: int, world_size: int, folder: Path) -> None:
         MASTER_PORT="0",
     )
     torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / "store"), world_size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=datetime.timedelta(days=30))
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+        # TF32 has fewer digits than the fp32 that the tolerances assume.
+        torch.backends.cudnn.allow_tf32 = False
+    dist.init_process_group(
+        "nccl" if device == "cuda" else "gloo",
+        init_method=f"file://{folder}/store",
+        rank=rank,
+        world_size=world_size,
+        timeout=datetime.timedelta(days=30),
+    )
 
 
 def _is_setup_problem(error: BaseException, subject: Subject) -> bool:
@@ -56,7 +65,8 @@ def _is_setup_problem(error: BaseException, subject: Subject) -> bool:
 
 
 def _run(subject: Subject, request: dict[str, Any], rank: int, folder: Path) -> dict[str, Any]:
-    case = Case(request, subject.variants[request["variant"]], rank, folder / "case")
+    device = f"cuda:{rank}" if subject.device == "cuda" else "cpu"
+    case = Case(request, subject.variants[request["variant"]], rank, folder / "case", device)
     random.seed(0)
     torch.default_generator.manual_seed(0)
     try:
@@ -75,7 +85,7 @@ def _run(subject: Subject, request: dict[str, Any], rank: int, folder: Path) -> 
 
 def main(subject: Subject, rank: int, world_size: int, folder: Path, supervisor: Connection) -> None:
     inherited = set(sys.modules)
-    _join(rank, world_size, folder)
+    _join(rank, world_size, folder, subject.device)
     supervisor.send({"status": "ok"})
     for number in range(1, _MOST_CASES + 1):
         reply = _run(subject, supervisor.recv(), rank, folder)

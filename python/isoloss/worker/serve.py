@@ -28,7 +28,7 @@ def _prepare_environment(scratch: Path) -> None:
         OPENBLAS_NUM_THREADS="1",
         TOKENIZERS_PARALLELISM="false",
         GLOO_SOCKET_IFNAME="lo",
-        CUDA_VISIBLE_DEVICES="",
+        NCCL_SOCKET_IFNAME="lo",
         TMPDIR=str(scratch),
     )
     for stream in (sys.stdout, sys.stderr):
@@ -46,7 +46,7 @@ def _answer_requests(runner: socket.socket, scratch: Path) -> None:
             if request["op"] == "list":
                 reply = {"status": "ok", "subjects": loading.catalogue()}
             elif request["op"] == "load":
-                subject = loading.load(request["subject"])
+                subject = loading.load(request)
                 groups = Groups(subject, scratch, runner)
                 reply = {"status": "ok", **subject.description()}
             else:

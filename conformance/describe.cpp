@@ -1,0 +1,72 @@
+#include "isoloss/conformance/describe.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "isoloss/reports/words.h"
+
+namespace isoloss::conformance {
+namespace {
+
+using reports::counted;
+using reports::listed;
+
+std::string describe_counts(const Window& window) {
+  std::vector<std::string> counts;
+  for (const MicroBatch& micro_batch : window) counts.push_back(std::to_string(targets(micro_batch)));
+  return listed(counts);
+}
+
+std::string describe_step(const Step& step) {
+  const std::string length = counted(step.front().size(), "micro-batch", "micro-batches");
+  const std::vector<const MicroBatch*> batches = micro_batches(step);
+  const int first = targets(*batches.front());
+  if (std::ranges::all_of(batches, [&](const MicroBatch* batch) { return targets(*batch) == first; })) {
+    return fmt::format("{}{} with {}{}", length, step.size() > 1 ? " a rank" : "", counted(first, "target"),
+                       batches.size() > 1 ? " each" : "");
+  }
+  if (step.size() == 1) return fmt::format("{} with {} targets", length, describe_counts(step.front()));
+  std::vector<std::string> ranks;
+  for (const Window& window : step) ranks.push_back(describe_counts(window));
+  return fmt::format("{} a rank with {} targets", length, fmt::join(ranks, " | "));
+}
+
+std::string describe_data(const Case& c) {
+  std::vector<std::string> parts;
+  if (c.evaluate) {
+    for (const Sample& sample : samples_in_order(c.steps.front())) parts.push_back(std::to_string(sample.targets()));
+    return fmt::format("evaluation of {} with {} targets in batches of {}", counted(parts.size(), "sample"),
+                       listed(parts), c.steps[0][0][0].size());
+  }
+  for (const Step& step : c.steps) {
+    parts.push_back(describe_step(step) + (overflows(c, step) ? " and an overflow" : ""));
+    if (std::ssize(parts) == c.resume_after) parts.back() += "; save and resume";
+  }
+  return fmt::format("{}", fmt::join(parts, "; then "));
+}
+
+}  // namespace
+
+std::string describe(const Case& c) {
+  std::vector<std::string> parts{describe_data(c), counted(c.world_size(), "rank")};
+  const auto add = [&](bool applies, std::string text) {
+    if (applies) parts.push_back(std::move(text));
+  };
+  add(has_short_window(c), fmt::format("accumulation {}", c.accumulation_steps));
+  add(c.dtype != Dtype::kFp32, name_of(c.dtype));
+  add(c.objective != Objective::kCausalLm, fmt::format("the {} loss", name_of(c.objective)));
+  add(c.model.tied, "tied embeddings");
+  add(c.model.returns != Returns::kLogits, fmt::format("a model that returns a {}", name_of(c.model.returns)));
+  add(c.model.value_head && c.objective == Objective::kCausalLm, "an unused output");
+  add(c.model.rare_parameter, "a parameter that not every micro-batch uses");
+  if (c.scaler)
+    parts.push_back(
+        fmt::format("{} fp16 factor {:g}", c.scaler->is_dynamic() ? "dynamic" : "static", c.scaler->initial));
+  add(c.max_grad_norm.has_value(), fmt::format("clipping at {:g}", c.max_grad_norm.value_or(0)));
+  add(c.momentum != 0, "momentum");
+  add(c.lr_decay != 1, "a decaying learning rate");
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+}  // namespace isoloss::conformance

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "isoloss/conformance/generators.h"
+#include "isoloss/conformance/property.h"
+
+// For the suites that try a feature which a subject has to declare.
+namespace isoloss::conformance {
+
+using Lacks = std::function<std::optional<std::string>(const Declaration&)>;
+
+Lacks needs(std::vector<Feature> features);
+
+// A few ranks and micro-batches, with equal or uneven counts.
+Shape draw_small_shape(const Declaration& declaration, int steps = 1);
+
+// Gives the case whichever of momentum and a schedule the subject declares, so that its optimizer has state.
+void add_optimizer_state(const Declaration& declaration, Case& c);
+
+// Leaves the special token in just those micro-batches for which `chosen` holds, at a position that predicts a target.
+void place_special_token(Case& c, const std::function<bool(int step, int rank, int index)>& chosen);
+
+// Adds SCENARIO-loss and SCENARIO-update. `when` completes "the update is right when".
+void add_loss_and_update(std::vector<Property>& properties, const Scenario& scenario, const std::string& when);
+
+}  // namespace isoloss::conformance

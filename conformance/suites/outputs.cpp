@@ -1,0 +1,155 @@
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "isoloss/conformance/draw.h"
+#include "isoloss/conformance/judges.h"
+#include "isoloss/conformance/suites/features.h"
+#include "isoloss/conformance/suites/suites.h"
+
+namespace isoloss::conformance {
+namespace {
+
+Case draw_small(const Declaration& declaration) { return draw_case(declaration, draw_small_shape(declaration)); }
+
+Case with_two_heads(Case c) {
+  c.model.value_head = true;
+  c.objective = Objective::kTwoHeads;
+  return c;
+}
+
+Scenario returning(Returns form) {
+  return {.name = std::string("outputs/") + name_of(form),
+          .lacks = needs({Feature::kOutputForms}),
+          .draw =
+              [=](const Declaration& declaration) {
+                Case c = draw_small(declaration);
+                c.model.returns = form;
+                return c;
+              },
+          .covers = [=](const Case& c) { return c.model.returns == form; }};
+}
+
+const Scenario kAnyForm{
+    .name = "outputs/unchanged",
+    .lacks = needs({Feature::kOutputForms}),
+    .draw =
+        [](const Declaration& declaration) {
+          if (declaration.has(Feature::kTwoHeads) && one_in(3)) return with_two_heads(draw_small(declaration));
+          return returning(one_of({Returns::kScalar, Returns::kTuple, Returns::kDict})).draw(declaration);
+        },
+    .covers = [](const Case& c) { return c.model.returns != Returns::kLogits || c.objective == Objective::kTwoHeads; },
+};
+
+const Scenario kTwoHeads{
+    .name = "outputs/two-heads",
+    .lacks = needs({Feature::kTwoHeads}),
+    .draw = [](const Declaration& declaration) { return with_two_heads(draw_small(declaration)); },
+    .covers = [](const Case& c) { return c.objective == Objective::kTwoHeads; },
+};
+
+const Scenario kUnusedOutput{
+    .name = "outputs/unused-output",
+    .lacks = needs({Feature::kUnusedOutput}),
+    .draw =
+        [](const Declaration& declaration) {
+          Case c = draw_case(declaration, draw_small_shape(declaration, /*steps=*/2));
+          c.model.value_head = true;
+          return c;
+        },
+    .covers = [](const Case& c) { return c.model.value_head && c.objective == Objective::kCausalLm; },
+};
+
+// One rank, or none, uses the parameter in the first step, and any micro-batch may in the second.
+const Scenario kUnusedParameter{
+    .name = "outputs/unused-parameter",
+    .lacks = needs({Feature::kUnusedParameter}),
+    .draw =
+        [](const Declaration& declaration) {
+          Case c = draw_case(declaration, draw_small_shape(declaration, /*steps=*/2));
+          c.model.rare_parameter = true;
+          const int user = one_in(4) ? -1 : between(0, c.world_size() - 1);
+          const int turn = between(0, c.accumulation_steps - 1);
+          place_special_token(
+              c, [&](int step, int rank, int i) { return step == 0 ? rank == user && i == turn : one_in(4); });
+          return c;
+        },
+    .covers = [](const Case& c) { return c.model.rare_parameter; },
+};
+
+const Scenario kScaleLoss{
+    .name = "outputs/scale-loss",
+    .lacks = needs({Feature::kScaleLoss}),
+    .draw =
+        [](const Declaration& declaration) {
+          Shape shape = draw_small_shape(declaration);
+          shape.dtype = in_turn(declaration.dtypes);
+          return draw_case(declaration, shape);
+        },
+    .covers =
+        [](const Case& c) {
+          return c.objective == Objective::kCausalLm && !c.model.value_head && !c.model.rare_parameter;
+        },
+};
+
+Judgement judge_unchanged(const Trial& trial) {
+  return judge_each_rank(trial, [](const Expected&, size_t, const StepObservation& got) -> Judgement {
+    if (!got.texts.contains("received")) return missing("what forward gave");
+    if (got.texts.at("received") != got.text("returned")) {
+      return failure(
+          fmt::format("the model returned {}, but forward gave {}", got.text("returned"), got.texts.at("received")));
+    }
+    return each_close("the size of an output", got.numbers("received"), got.numbers("returned"), 0);
+  });
+}
+
+Judgement judge_terms(const Trial& trial) {
+  return judge_each_step(trial, [&](const Expected& want, size_t step) {
+    const PerMicroBatch shares = right_shares(trial.c, trial.c.steps[step]);
+    const std::vector<Term> terms = terms_of(trial.c.objective);
+    Judgement worst;
+    for (size_t k = 0; k < terms.size(); ++k) {
+      const double mean = weighted_sum({shares[k]}, {want.exact.loss_sums[k]}) / terms[k].weight;
+      const std::vector<double> got = trial.observed.ranks.front()[step].numbers("term/" + terms[k].name);
+      keep_worse(worst,
+                 each_close("the term '" + terms[k].name + "'", got, {mean}, want.loss_tolerance / terms[k].weight));
+    }
+    return worst;
+  });
+}
+
+// Shares add up over a window, and are averaged over ranks.
+Judgement judge_scale_loss(const Trial& trial) {
+  const PerMicroBatch shares = right_shares(trial.c, trial.c.steps.front());
+  return judge_each_rank(trial, [&](const Expected& want, size_t rank, const StepObservation& got) {
+    const size_t length = trial.c.steps.front()[rank].size();
+    std::vector<double> scaled;
+    for (size_t i = rank * length; i < (rank + 1) * length; ++i) {
+      scaled.push_back(trial.c.world_size() * shares[0][i] * want.exact.loss_sums[0][i]);
+    }
+    const double tolerance = trial.c.world_size() * want.loss_tolerance;
+    Judgement worst = each_close("the result of scale_loss", got.numbers("scale_loss"), scaled, tolerance);
+    keep_worse(worst, each_close("the result of backward", got.numbers("backward"), scaled, tolerance));
+    return worst;
+  });
+}
+
+}  // namespace
+
+// An engine must not take the model's output for one loss: the caller decides what the loss is.
+Suite outputs_suite() {
+  std::vector<Property> properties{
+      {kAnyForm.name, "forward gives exactly what the model returns", kAnyForm, judge_unchanged}};
+  for (const Returns form : {Returns::kScalar, Returns::kTuple, Returns::kDict}) {
+    add_loss_and_update(properties, returning(form), std::string("the model returns a ") + name_of(form));
+  }
+  add_loss_and_update(properties, kTwoHeads, "two heads have their own weights and counts");
+  properties.push_back({"outputs/two-heads-terms", "each term's reported mean is right", kTwoHeads, judge_terms});
+  add_loss_and_update(properties, kUnusedOutput, "the loss leaves an output unused");
+  add_loss_and_update(properties, kUnusedParameter, "a parameter gets no gradient on some ranks or all");
+  properties.push_back(
+      {kScaleLoss.name, "scale_loss and backward both give the micro-batch's share", kScaleLoss, judge_scale_loss});
+  return {"outputs", "training does not depend on what the model returns", properties};
+}
+
+}  // namespace isoloss::conformance

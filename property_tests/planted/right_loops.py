@@ -1,0 +1,9 @@
+"""Loops that are right, as the variants of `train`."""
+
+from loop import EVERYTHING, Loop
+from registry import Registry
+
+RIGHT = Registry()
+train = RIGHT.train
+
+RIGHT.add("manual-all-reduce", **EVERYTHING)(Loop)

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+#include <string>
+
+#include "isoloss/reference/model.h"
+
+namespace isoloss::reference {
+
+// Every sample of a step, from all ranks and micro-batches, as tensors [B, ...]. docs/your-loop.md names them.
+using Batch = std::map<std::string, at::Tensor>;
+
+// [K, B]: for each of the objective's K terms and each sample, the sum of that sample's losses. The model runs in the
+// weights' dtype, and the losses in that or in fp32, whichever is wider.
+at::Tensor sample_losses(const std::string& objective, const Model& model, const Weights& weights, const Batch& batch);
+
+}  // namespace isoloss::reference
