@@ -20,6 +20,7 @@ isoloss_library(conformance
   suites/accumulation.cpp
   suites/features.cpp
   suites/outputs.cpp
+  suites/pipeline.cpp
   suites/precision.cpp
   suites/scaling.cpp
   suites/splits.cpp

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "isoloss/conformance/names.h"
@@ -26,7 +27,7 @@ struct Sample {
 
 using MicroBatch = std::vector<Sample>;
 using Window = std::vector<MicroBatch>;  // one rank's micro-batches in a step
-using Step = std::vector<Window>;        // one window for each rank
+using Step = std::vector<Window>;        // one window for each data-parallel replica
 
 enum class Reduction : uint8_t {
   kTokenMean,  // the mean over all targets of the step
@@ -58,6 +59,7 @@ struct Model {
   int layers = 2;
   int heads = 2;
   bool tied = false;
+  bool skip = false;            // the embeddings are added again before the last norm
   bool table = false;           // heads on a one-hot vector: outputs are exact in any dtype
   bool value_head = false;      // it returns (logits, values)
   bool rare_parameter = false;  // a parameter that only micro-batches with the special token use
@@ -77,6 +79,35 @@ struct Scaler {
   bool operator==(const Scaler&) const = default;
 };
 
+enum class Schedule : uint8_t { kGpipe, kOneForwardOneBackward };
+template <>
+inline constexpr std::array kNames<Schedule>{"gpipe", "1f1b"};
+
+// A second value that crosses each boundary beside the hidden state, which cannot be restored without it.
+enum class Cargo : uint8_t { kBool, kInteger, kFloat, kGradient, kStrided, kEmpty, kScalar };
+template <>
+inline constexpr std::array kNames<Cargo>{"bool", "integer", "float", "gradient", "strided", "empty", "scalar"};
+
+// Where an input is handed to a pipeline. The usual way is whichever the framework's manual shows.
+enum class Supply : uint8_t { kUsual, kFirst, kReaders, kEverywhere };
+template <>
+inline constexpr std::array kNames<Supply>{"usual", "first", "readers", "everywhere"};
+
+// The first stage has the embedding and the last the head. Stage s of replica r is rank s * replicas + r.
+struct Pipeline {
+  std::vector<int> cuts;  // how many layers lie before each boundary
+  Schedule schedule = Schedule::kGpipe;
+  std::optional<Cargo> cargo;
+  Supply labels_at = Supply::kUsual;
+  Supply mask_at = Supply::kUsual;
+  bool checkpoint = false;
+  std::optional<std::string> class_name;  // of the stages and of whatever holds them
+
+  // A natural call that no manual need promise: the subject may refuse it, if all ranks do so at once.
+  bool is_probe() const { return labels_at != Supply::kUsual || mask_at != Supply::kUsual; }
+  bool operator==(const Pipeline&) const = default;
+};
+
 // A few steps of SGD, and the way in which their samples are split.
 struct Case {
   Model model;
@@ -93,10 +124,14 @@ struct Case {
   std::optional<Scaler> scaler;
   int resume_after = 0;   // save after this many steps, start anew and load; 0 for never
   bool evaluate = false;  // one step without an update, in which ranks may have different numbers of batches
+  std::optional<Pipeline> pipeline;
+  bool uniform_shapes = false;  // all micro-batches have the same rows, and are padded to the same length
   int accumulation_steps = 1;
   std::vector<Step> steps;
 
-  int world_size() const { return static_cast<int>(steps.front().size()); }
+  int replicas() const { return static_cast<int>(steps.front().size()); }
+  int stages() const { return pipeline ? static_cast<int>(pipeline->cuts.size()) + 1 : 1; }
+  int world_size() const { return replicas() * stages(); }
   bool operator==(const Case&) const = default;
 };
 

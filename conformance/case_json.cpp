@@ -7,7 +7,7 @@ namespace isoloss::conformance {
 using Json = nlohmann::json;
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sample, input_ids, labels, attention_mask)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Model, vocab_size, hidden_size, intermediate_size, layers, heads, tied, table,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Model, vocab_size, hidden_size, intermediate_size, layers, heads, tied, skip, table,
                                    value_head, rare_parameter, overflows, returns, seed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scaler, initial, growth_interval)
 
@@ -42,6 +42,26 @@ void decode_optional(const Json& json, std::optional<T>& value) {
 
 }  // namespace
 
+void to_json(Json& json, const Pipeline& pipeline) {
+  json = {{"cuts", pipeline.cuts},
+          {"schedule", pipeline.schedule},
+          {"cargo", encode_optional(pipeline.cargo)},
+          {"labels_at", pipeline.labels_at},
+          {"mask_at", pipeline.mask_at},
+          {"checkpoint", pipeline.checkpoint},
+          {"class_name", encode_optional(pipeline.class_name)}};
+}
+
+void from_json(const Json& json, Pipeline& pipeline) {
+  json.at("cuts").get_to(pipeline.cuts);
+  json.at("schedule").get_to(pipeline.schedule);
+  decode_optional(json.at("cargo"), pipeline.cargo);
+  json.at("labels_at").get_to(pipeline.labels_at);
+  json.at("mask_at").get_to(pipeline.mask_at);
+  json.at("checkpoint").get_to(pipeline.checkpoint);
+  decode_optional(json.at("class_name"), pipeline.class_name);
+}
+
 void to_json(Json& json, const Case& c) {
   json = {{"model", c.model},
           {"objective", c.objective},
@@ -55,6 +75,8 @@ void to_json(Json& json, const Case& c) {
           {"scaler", encode_optional(c.scaler)},
           {"resume_after", c.resume_after},
           {"evaluate", c.evaluate},
+          {"pipeline", encode_optional(c.pipeline)},
+          {"uniform_shapes", c.uniform_shapes},
           {"accumulation_steps", c.accumulation_steps},
           {"world_size", c.world_size()},
           {"steps", encode(c, c.steps)}};
@@ -74,6 +96,8 @@ void from_json(const Json& json, Case& c) {
   decode_optional(json.at("scaler"), c.scaler);
   json.at("resume_after").get_to(c.resume_after);
   json.at("evaluate").get_to(c.evaluate);
+  decode_optional(json.at("pipeline"), c.pipeline);
+  json.at("uniform_shapes").get_to(c.uniform_shapes);
   json.at("accumulation_steps").get_to(c.accumulation_steps);
   json.at("steps").get_to(c.steps);
 }

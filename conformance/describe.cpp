@@ -46,16 +46,42 @@ std::string describe_data(const Case& c) {
   return fmt::format("{}", fmt::join(parts, "; then "));
 }
 
+std::string describe_supply(const char* input, Supply supply) {
+  constexpr std::array kPlaces{"", "at the first stage only", "only where read", "at every stage"};
+  return fmt::format(", {} given {}", input, kPlaces.at(static_cast<size_t>(supply)));
+}
+
+std::string describe_ranks(const Case& c) {
+  if (!c.pipeline) return counted(c.world_size(), "rank");
+  const Pipeline& pipeline = *c.pipeline;
+  std::string text = fmt::format("{} under {}", counted(c.stages(), "stage"), name_of(pipeline.schedule));
+  if (c.replicas() > 1) text += fmt::format(", {} replicas", c.replicas());
+  if (pipeline.cargo) {
+    constexpr std::array kValues{
+        "a bool tensor",         "an integer tensor",       "a float tensor without a gradient",
+        "a second float tensor", "a non-contiguous tensor", "an empty tensor",
+        "a 0-d tensor"};
+    text += fmt::format(", {} last at each boundary", kValues.at(static_cast<size_t>(*pipeline.cargo)));
+  }
+  if (pipeline.labels_at != Supply::kUsual) text += describe_supply("labels", pipeline.labels_at);
+  if (pipeline.mask_at != Supply::kUsual) text += describe_supply("the mask", pipeline.mask_at);
+  if (pipeline.checkpoint) text += ", activation checkpointing";
+  if (pipeline.class_name) text += ", classes named " + *pipeline.class_name;
+  if (!c.uniform_shapes) text += ", changing shapes";
+  return text;
+}
+
 }  // namespace
 
 std::string describe(const Case& c) {
-  std::vector<std::string> parts{describe_data(c), counted(c.world_size(), "rank")};
+  std::vector<std::string> parts{describe_data(c), describe_ranks(c)};
   const auto add = [&](bool applies, std::string text) {
     if (applies) parts.push_back(std::move(text));
   };
   add(has_short_window(c), fmt::format("accumulation {}", c.accumulation_steps));
   add(c.dtype != Dtype::kFp32, name_of(c.dtype));
   add(c.objective != Objective::kCausalLm, fmt::format("the {} loss", name_of(c.objective)));
+  add(c.model.skip, "a value from the first stage to the last");
   add(c.model.tied, "tied embeddings");
   add(c.model.returns != Returns::kLogits, fmt::format("a model that returns a {}", name_of(c.model.returns)));
   add(c.model.value_head && c.objective == Objective::kCausalLm, "an unused output");

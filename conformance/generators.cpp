@@ -75,6 +75,7 @@ Case draw_case(const Declaration& declaration, const Shape& shape) {
   Case c{.model = {.tied = one_in(3), .seed = between(0, 999'999)},
          .reduction = declaration.reduction,
          .dtype = shape.dtype.value_or(declaration.dtypes.front()),
+         .uniform_shapes = declaration.uniform_shapes,
          .accumulation_steps = shape.accumulation_steps};
   if (c.dtype != Dtype::kFp32) {
     // A network's own noise in these dtypes is as large as the faults that are sought.
@@ -84,7 +85,7 @@ Case draw_case(const Declaration& declaration, const Shape& shape) {
   }
   if (c.dtype == Dtype::kFp16) c.scaler = steady_scaler(declaration, 128);
   const int usual_rows = between(1, kMostRows);
-  const bool uniform_rows = declaration.uniform_rows || one_in(2);
+  const bool uniform_rows = declaration.uniform_rows || c.uniform_shapes || one_in(2);
   for (int index = 0; index < shape.steps; ++index) {
     const bool is_short = shape.short_window && index == shape.steps - 1;
     const int length = is_short ? between(1, shape.accumulation_steps - 1) : shape.accumulation_steps;

@@ -14,6 +14,7 @@ Judgement judge(const Property& property, const Trial& trial) {
       return property.judge(trial);
     case Observation::Status::kFailed:
     case Observation::Status::kHung:
+      if (property.judges_failures) return property.judge(trial);
       return {.outcome = Judgement::Outcome::kFails, .message = trial.observed.message};
     default:
       return {.outcome = Judgement::Outcome::kInconclusive};

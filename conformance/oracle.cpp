@@ -18,6 +18,7 @@ reference::Model to_reference(const Model& model) {
           .layers = model.layers,
           .heads = model.heads,
           .tied = model.tied,
+          .skip = model.skip,
           .table = model.table,
           .value_head = model.value_head,
           .rare_parameter = model.rare_parameter};

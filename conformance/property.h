@@ -43,6 +43,8 @@ struct Property {
   std::string claim;
   Scenario scenario;
   std::function<Judgement(const Trial&)> judge;
+  // Otherwise a subject that raises, dies or hangs fails without a call of `judge`.
+  bool judges_failures = false;
 };
 
 struct Suite {

@@ -94,13 +94,16 @@ Declaration decode_declaration(const Json& json) {
   read("empty_step", declaration.empty_step);
   read("reduction", declaration.reduction);
   read("cases", declaration.cases);
+  read("uniform_shapes", declaration.uniform_shapes);
+  read("stages", declaration.stages);
+  read("schedules", declaration.schedules);
   read("dtypes", declaration.dtypes);
   read("master_weights", declaration.master_weights);
   read("losses", declaration.losses);
   read("features", declaration.features);
   read("lacks", declaration.lacks);
-  if (declaration.dtypes.empty() || declaration.losses.empty())
-    throw ProtocolError("a variant has no dtype or no loss");
+  if (declaration.dtypes.empty() || declaration.losses.empty() || declaration.schedules.empty())
+    throw ProtocolError("a variant has no dtype, no loss or no schedule");
   return declaration;
 }
 
@@ -187,6 +190,8 @@ std::string run_request(const std::string& variant, const Case& c, const Weights
 Observation parse_run_reply(std::string_view line) {
   return parse(line, [](const Json& reply) {
     Observation observed{status_named(reply.at("status")), reply.value("message", ""), reply.value("details", "")};
+    observed.stranded = reply.value("stranded", false);
+    observed.refused = reply.value("refused", false);
     if (observed.status != Status::kCompleted) return observed;
     for (const Json& rank : reply.at("ranks")) {
       std::vector<StepObservation>& steps = observed.ranks.emplace_back();

@@ -84,7 +84,7 @@ void shrink_split(const Case& c, Candidates& candidates) {
         next.resume_after = std::max(1, next.resume_after - (cut.begin < next.resume_after ? 1 : 0));
     });
   }
-  for (const Cut& cut : cuts(c.world_size())) {
+  for (const Cut& cut : cuts(c.replicas())) {
     candidates.add([&](Case& next) {
       for (Step& step : next.steps) remove(step, cut);
     });
@@ -157,6 +157,16 @@ void shrink_settings(Candidates& candidates) {
   candidates.add([](Case& c) { c.model.returns = Returns::kLogits; });
 }
 
+void shrink_pipeline(const Pipeline& pipeline, Candidates& candidates) {
+  for (int cut = 0; cut < std::ssize(pipeline.cuts); ++cut) {
+    candidates.add([&](Case& c) { remove(c.pipeline->cuts, {cut, cut + 1}); });
+  }
+  candidates.add([](Case& c) { c.pipeline->cargo.reset(); });
+  candidates.add([](Case& c) { c.pipeline->checkpoint = false; });
+  candidates.add([](Case& c) { c.pipeline->class_name.reset(); });
+  candidates.add([](Case& c) { c.model.skip = false; });
+}
+
 // The samples are dealt out anew each time, as a loader would.
 void shrink_evaluation(const Case& c, Candidates& candidates) {
   const std::vector<Sample> samples = samples_in_order(c.steps.front());
@@ -186,6 +196,15 @@ std::vector<Case> smaller_cases(const Case& c) {
     shrink_evaluation(c, candidates);
     shrink_settings(candidates);
   } else {
+    // Each try that still hangs costs a second or more, and the least of all cases usually does.
+    if (c.pipeline) {
+      candidates.add([](Case& next) {
+        next.steps.assign(1, Step(1, Window(1, plain_micro_batch(next.steps[0][0][0], 1))));
+        next.accumulation_steps = 1;
+        next.pipeline->cuts.resize(std::min(1, next.stages() - 1));
+      });
+      shrink_pipeline(*c.pipeline, candidates);
+    }
     shrink_split(c, candidates);
     shrink_settings(candidates);
     shrink_data(candidates);

@@ -33,11 +33,13 @@ enum class Feature : uint8_t {
   kSchedule,
   kResume,
   kEvaluation,
+  kTiedStages,
+  kCheckpointing,
 };
 template <>
-inline constexpr std::array kNames<Feature>{"output-forms", "two-heads",    "unused-output", "unused-parameter",
-                                            "scale-loss",   "static-scale", "dynamic-scale", "clipping",
-                                            "momentum",     "schedule",     "resume",        "evaluation"};
+inline constexpr std::array kNames<Feature>{
+    "output-forms", "two-heads", "unused-output", "unused-parameter", "scale-loss", "static-scale", "dynamic-scale",
+    "clipping",     "momentum",  "schedule",      "resume",           "evaluation", "tied-stages",  "checkpointing"};
 
 // What a subject promises, and which cases it can be given.
 struct Declaration {
@@ -48,10 +50,13 @@ struct Declaration {
   int cases = 6;                            // drawn for each scenario unless the user asks for another number
   double loss_resolution = 0;               // the step to which the logged loss is rounded
   bool uniform_rows = false;                // every micro-batch of a run must have the same number of samples
+  bool uniform_shapes = false;              // and the same length
   bool empty_step = false;                  // a step without any target logs 0 and leaves the weights alone
   std::vector<Dtype> dtypes{Dtype::kFp32};  // the first is the usual one
   bool master_weights = true;
   std::vector<Objective> losses{Objective::kCausalLm};
+  int stages = 0;  // the most that it can run; 0 if it is no pipeline
+  std::vector<Schedule> schedules{Schedule::kGpipe};
   std::set<Feature> features;
   std::map<std::string, std::string> lacks;  // the subject's own reason for not offering a feature, dtype or loss
 
@@ -86,6 +91,9 @@ struct Observation {
   std::string message;  // one line, unless the case completed
   std::string details;  // tracebacks and stacks
   std::vector<std::vector<StepObservation>> ranks;
+  // Of a failure: whether it left another rank waiting, and whether every rank raised.
+  bool stranded = false;
+  bool refused = false;
 };
 
 struct RunOptions {

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "isoloss/conformance/weights.h"
@@ -19,6 +20,22 @@ std::optional<Weights> weights_after(const Case& c, const Observation& observed,
     if (!(distance(held, merged) <= rounding_of(c, held))) return std::nullopt;
   }
   return merged;
+}
+
+// A stage reports only its own parameters, and perhaps no loss. Each rank is given the rest by the other stages of its
+// replica, so that judges need not know about stages.
+void join_stages(const Case& c, Observation& observed) {
+  for (int rank = 0; rank < c.world_size(); ++rank) {
+    for (int other = rank % c.replicas(); other < c.world_size(); other += c.replicas()) {
+      const size_t steps = other == rank ? 0 : std::min(observed.ranks[rank].size(), observed.ranks[other].size());
+      for (size_t step = 0; step < steps; ++step) {
+        StepObservation& own = observed.ranks[rank][step];
+        const StepObservation& theirs = observed.ranks[other][step];
+        own.weights.insert(theirs.weights.begin(), theirs.weights.end());
+        if (!own.loss) own.loss = theirs.loss;
+      }
+    }
+  }
 }
 
 // Why the reported weights cannot be those of the case model, if so.
@@ -44,7 +61,13 @@ std::optional<std::string> misfit(const Observation& observed, const Weights& in
 Trial run_trial(Subject& subject, Oracle& oracle, const Case& c, const RunOptions& options) {
   Trial trial{.c = c, .initial = oracle.initial_weights(c)};
   trial.observed = subject.run(c, trial.initial, options);
+  if (trial.observed.status == Observation::Status::kFailed && trial.observed.refused && c.pipeline &&
+      c.pipeline->is_probe()) {
+    trial.observed = {.status = Observation::Status::kUnsupported,
+                      .message = "every rank refused: " + trial.observed.message};
+  }
   if (trial.observed.status != Observation::Status::kCompleted) return trial;
+  join_stages(c, trial.observed);
   if (const auto reason = misfit(trial.observed, trial.initial)) {
     trial.observed = {.status = Observation::Status::kError, .message = *reason};
     return trial;

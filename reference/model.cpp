@@ -60,14 +60,15 @@ at::Tensor feed_forward(const Weights& weights, const std::string& prefix, const
 at::Tensor llama_hidden(const Model& model, const Weights& weights, const at::Tensor& input_ids,
                         const at::Tensor& attention_mask) {
   const at::Tensor visible = visible_positions(attention_mask);
-  at::Tensor x = at::embedding(weights.at("model.embed_tokens.weight"), input_ids);
+  const at::Tensor embedded = at::embedding(weights.at("model.embed_tokens.weight"), input_ids);
+  at::Tensor x = embedded;
   for (int64_t layer = 0; layer < model.layers; ++layer) {
     const std::string prefix = layer_prefix(layer);
     x = x + attention(model, weights, prefix + "self_attn.", rms_norm(x, weights.at(prefix + "input_layernorm.weight")),
                       visible);
     x = x + feed_forward(weights, prefix + "mlp.", rms_norm(x, weights.at(prefix + "post_attention_layernorm.weight")));
   }
-  return rms_norm(x, weights.at("model.norm.weight"));
+  return rms_norm(model.skip ? x + embedded : x, weights.at("model.norm.weight"));
 }
 
 }  // namespace

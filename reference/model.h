@@ -17,6 +17,7 @@ struct Model {
   int64_t layers = 0;
   int64_t heads = 0;
   bool tied = false;  // The head is the embedding matrix, and there is no lm_head.weight.
+  bool skip = false;  // The embeddings are added again before the last norm.
   // A lookup table instead: the hidden state is the token as a one-hot vector, so outputs are exact in any dtype.
   bool table = false;
   bool value_head = false;      // A second head, with one value for each position.

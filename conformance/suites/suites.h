@@ -9,6 +9,7 @@ Suite world_suite();
 Suite outputs_suite();
 Suite scaling_suite();
 Suite precision_suite();
+Suite pipeline_suite();
 Suite state_suite();
 
 }  // namespace isoloss::conformance

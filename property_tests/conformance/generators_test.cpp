@@ -32,7 +32,7 @@ void expect_well_formed(const Sample& sample, const Case& c) {
 
 void expect_well_formed(const Case& c) {
   for (const Step& step : c.steps) {
-    ASSERT_EQ(std::ssize(step), c.world_size());
+    ASSERT_EQ(std::ssize(step), c.replicas());
     const auto length = std::ssize(step.front());
     EXPECT_TRUE(length == c.accumulation_steps || (&step == &c.steps.back() && length < c.accumulation_steps));
     for (const Window& window : step) EXPECT_TRUE(std::ssize(window) == length || c.evaluate);

@@ -8,17 +8,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isoloss import objectives, outputs, weights
 from isoloss.declaration import Declaration
 from isoloss.errors import SetupError
 from isoloss.model import CaseModel, Config
+from isoloss.stages import Pipeline
 
 Sample = dict[str, list[Any]]
 Batch = dict[str, Tensor]
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_ONE_STAGE = {
+    "cuts": [],
+    "cargo": None,
+    "labels_at": "usual",
+    "mask_at": "usual",
+    "checkpoint": False,
+    "class_name": None,
+}
 
 
 class Case:
@@ -56,6 +66,13 @@ class Case:
         self._watches_outputs = model["returns"] != "logits" or self.objective == "two-heads"
         self._values: dict[str, list[float | str | None]] = {}
         self._texts: dict[str, str] = {}
+        self.uniform_shapes: bool = self._case["uniform_shapes"]
+        samples = self.samples() if self.uniform_shapes else []
+        self._widths = {key: max(len(each[key]) for each in samples) for key in (samples[0] if samples else ())}
+
+        plan = self._case["pipeline"] or _ONE_STAGE | {"schedule": declaration.schedules[0]}
+        replicas = len(self._case["steps"][0])
+        self.pipeline = Pipeline(*divmod(rank, replicas), replicas, **plan, _count_forward=self._count_forward)
 
     def model(self) -> nn.Module:
         """A new model with the case's initial weights."""
@@ -73,7 +90,20 @@ class Case:
 
     def windows(self) -> list[list[Batch]]:
         """One list of this rank's micro-batches for each step."""
-        return [[self.collate(samples) for samples in step[self.rank]] for step in self._case["steps"]]
+        return [[self.collate(samples) for samples in step[self.pipeline.replica]] for step in self._case["steps"]]
+
+    def supplied(self, batch: Batch) -> Batch:
+        """The part of a micro-batch that the case hands to this stage of a pipeline."""
+        pipeline = self.pipeline
+        bounds = [0, *pipeline.cuts, self._case["model"]["layers"]]
+        is_first = pipeline.stage == 0
+        reads = {
+            "labels": pipeline.stage == pipeline.stages - 1,
+            "attention_mask": bounds[pipeline.stage] < bounds[pipeline.stage + 1],
+        }
+        places = {"labels": pipeline.labels_at, "attention_mask": pipeline.mask_at}
+        here = {name: {"first": is_first, "readers": reads[name]}.get(place, True) for name, place in places.items()}
+        return {name: value for name, value in batch.items() if here.get(name, is_first)}
 
     def samples(self) -> list[Sample]:
         """The samples of all ranks, for a framework that splits them itself and gives micro-batch k to rank k mod W."""
@@ -87,7 +117,7 @@ class Case:
 
     @property
     def micro_batch_size(self) -> int:
-        if not self._declaration.uniform_rows:
+        if not (self._declaration.uniform_rows or self._case["uniform_shapes"]):
             raise SetupError(
                 "case.micro_batch_size: sizes differ unless you declare @isoloss.subject(uniform_rows=True)"
             )
@@ -98,7 +128,10 @@ class Case:
         batch = {}
         for key in samples[0]:
             rows = [torch.as_tensor(sample[key]) for sample in samples]
-            padded = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100 if key == "labels" else 0)
+            width = self._widths.get(key) or max(map(len, rows))
+            padded = torch.stack(
+                [F.pad(row, (0, width - len(row)), value=-100 if key == "labels" else 0) for row in rows]
+            )
             batch[key] = (padded.bool() if key.endswith("_mask") else padded).to(self.device)
         return batch
 
@@ -154,6 +187,9 @@ class Case:
             {"loss": _number(loss), "weights": weights.read(model), "values": values, "texts": self._texts}
         )
         self._values, self._texts = {}, {}
+
+    def _count_forward(self) -> None:
+        self._values.setdefault("forwards", []).append(1)
 
     def _note_output(self, side: str, output: object) -> None:
         structure, sizes = outputs.summary(output)

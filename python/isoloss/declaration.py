@@ -9,6 +9,7 @@ LoopT = TypeVar("LoopT", bound=Loop)
 
 DTYPES = ("fp32", "bf16", "fp16")
 LOSSES = ("causal-lm", "log-probs", "reward", "ppo-actor", "ppo-critic", "advantages")
+SCHEDULES = ("gpipe", "1f1b")
 FEATURES = (
     "output-forms",
     "two-heads",
@@ -22,6 +23,8 @@ FEATURES = (
     "schedule",
     "resume",
     "evaluation",
+    "tied-stages",
+    "checkpointing",
 )
 
 
@@ -33,7 +36,10 @@ class Declaration:
     max_world: int | None = None
     loss_resolution: float = 0.0
     uniform_rows: bool = False
+    uniform_shapes: bool = False
     empty_step: bool = False
+    stages: int | None = None
+    schedules: tuple[str, ...] = ("gpipe",)
     cases: int | None = None
     dtypes: tuple[str, ...] = ("fp32",)
     master_weights: bool = True
@@ -44,16 +50,16 @@ class Declaration:
     def __post_init__(self) -> None:
         _require_choice("reduction", self.reduction, ("token-mean", "batch-mean"))
         _require_choice("model", self.model, ("plain", "hf"))
-        for name, choices in (("dtypes", DTYPES), ("losses", LOSSES), ("features", FEATURES)):
+        for name, choices in (("dtypes", DTYPES), ("losses", LOSSES), ("features", FEATURES), ("schedules", SCHEDULES)):
             given = getattr(self, name)
             object.__setattr__(self, name, tuple(given.replace(",", " ").split() if isinstance(given, str) else given))
             for value in getattr(self, name):
                 _require_choice(f"each of {name}", value, choices)
-        if not (self.dtypes and self.losses):
-            raise ValueError("isoloss.subject: dtypes and losses must not be empty")
+        if not (self.dtypes and self.losses and self.schedules):
+            raise ValueError("isoloss.subject: dtypes, losses and schedules must not be empty")
         if {"static-scale", "dynamic-scale"} & set(self.features) and "fp16" not in self.dtypes:
             raise ValueError("isoloss.subject: static-scale and dynamic-scale need fp16 among the dtypes")
-        for name in ("max_world", "cases"):
+        for name in ("max_world", "stages", "cases"):
             number = getattr(self, name)
             if number is not None and not (type(number) is int and number >= 1):
                 raise ValueError(f"isoloss.subject: {name} must be a whole number from 1, but is {number!r}")

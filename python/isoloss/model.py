@@ -20,6 +20,7 @@ class Config:
     layers: int
     heads: int
     tied: bool = False
+    skip: bool = False
     table: bool = False
     value_head: bool = False
     rare_parameter: bool = False
@@ -92,15 +93,16 @@ class Layer(nn.Module):
 class Backbone(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
+        self.skip = config.skip
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = Norm(config)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        hidden: Tensor = self.embed_tokens(input_ids)
+        hidden = embedded = self.embed_tokens(input_ids)
         for layer in self.layers:
             hidden = layer(hidden, attention_mask)
-        output: Tensor = self.norm(hidden)
+        output: Tensor = self.norm(hidden + embedded if self.skip else hidden)
         return output
 
 

@@ -133,22 +133,28 @@ def _outcome(group: Group, replies: dict[int, Reply], deadlocked: bool, timeout:
     if not bad and not waiting:
         return {"status": "ok", "ranks": [replies[rank]["steps"] for rank in everyone]}
 
+    def where(rank: int) -> str:
+        if rank in replies:
+            return f"Rank {rank} has finished."
+        return clipped("\n".join([f"Rank {rank} is at:", *group.stack(rank)[::-1]]))
+
     if bad:
         first = replies[bad[0]]
         first_rank = min(rank for rank in bad if replies[rank]["message"] == first["message"])
         message = first["message"]
         if first["status"] == "failed":
             message = f"rank {first_rank} {message}" + (f"; that left {_ranks(waiting)} waiting" if waiting else "")
-        return {"status": first["status"], "message": message, "details": replies[first_rank].get("details", "")}
+        is_refusal = len(bad) == len(everyone) and not any("died" in reply for reply in replies.values())
+        return {
+            "status": first["status"],
+            "message": message,
+            "details": "\n".join([replies[first_rank].get("details", ""), *map(where, waiting)]).strip(),
+            "stranded": bool(waiting),
+            "refused": is_refusal,
+        }
 
     message = f"deadlock: {_ranks(waiting)} will wait for ever" if deadlocked else f"no result within {timeout:g} s"
-    stacks = [
-        f"Rank {rank} has finished."
-        if rank in replies
-        else "\n".join([f"Rank {rank} is at:", *group.stack(rank)[::-1]])
-        for rank in everyone
-    ]
-    return {"status": "hang", "message": message, "details": "\n".join(map(clipped, stacks))}
+    return {"status": "hang", "message": message, "details": "\n".join(map(where, everyone))}
 
 
 class Groups:
