@@ -1,9 +1,9 @@
-isoloss_library(kernels cpu/cross_entropy.cpp cpu/multi_tensor.cpp)
+isoloss_library(kernels cpu/cross_entropy.cpp cpu/multi_tensor.cpp cpu/pack.cpp)
 target_link_libraries(isoloss_kernels PRIVATE hwy::hwy)
 
 isoloss_library(ops SHARED
   torch/arguments.cpp torch/cross_entropy.cpp torch/cross_entropy_cpu.cpp torch/huge_pages.cpp
-  torch/multi_tensor.cpp torch/threads.cpp)
+  torch/multi_tensor.cpp torch/pack.cpp torch/threads.cpp)
 isoloss_use_torch(isoloss_ops PUBLIC)
 
 # at::parallel_for expands to OpenMP in its caller. One file gets the flag, since it rules out the precompiled header.
