@@ -30,6 +30,12 @@ void validate(const CheckArguments& arguments) {
       throw UsageError(fmt::format("unknown suite '{}'; give one of {}", suite, fmt::join(suites, ", ")));
     }
   }
+  for (const std::string& pattern : arguments.settings.properties) {
+    if (conformance::selected_properties({arguments.settings.suites, {pattern}}).empty()) {
+      throw UsageError(
+          fmt::format("--property: nothing matches '{}'; `isoloss list --verbose` has the names", pattern));
+    }
+  }
   if (const auto why = arguments.json.empty() ? std::nullopt : reports::why_unwritable(arguments.json)) {
     throw UsageError(fmt::format("--json: cannot write '{}': {}; give another path", arguments.json, *why));
   }

@@ -39,6 +39,11 @@ void add_check_options(CLI::App& check, CheckArguments& arguments) {
   check.add_option("--suite", settings.suites, "Run only this suite; may be repeated")
       ->type_name("NAME")
       ->allow_extra_args(false);
+  check
+      .add_option("--property", settings.properties,
+                  "Judge only properties that match, such as 'world/*-loss'; may be repeated")
+      ->type_name("PATTERN")
+      ->allow_extra_args(false);
   check.add_option("--variant", arguments.variants, "Run only this variant of the subject; may be repeated")
       ->type_name("NAME")
       ->allow_extra_args(false);
@@ -51,6 +56,10 @@ void add_check_options(CLI::App& check, CheckArguments& arguments) {
   add_number<double>(
       check, "--timeout", 0.001, 1e6, [&](double limit) { settings.timeout = conformance::Seconds(limit); },
       fmt::format("Time limit for one case (default: {:g})", settings.timeout.count()))
+      ->type_name("SECONDS");
+  add_number<double>(
+      check, "--shrink-time", 0, 1e6, [&](double limit) { settings.shrink_time = conformance::Seconds(limit); },
+      fmt::format("Time for shrinking one failure (default: {:g})", settings.shrink_time.count()))
       ->type_name("SECONDS");
   add_number<int>(
       check, "--max-world", 1, 256, [&](int size) { settings.max_world = size; },

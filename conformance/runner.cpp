@@ -1,6 +1,7 @@
 #include "isoloss/conformance/runner.h"
 
 #include <fmt/format.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <set>
@@ -110,7 +111,13 @@ std::vector<const Property*> selected_properties(const Settings& settings) {
   std::vector<const Property*> properties;
   for (const Suite& suite : all_suites()) {
     if (!settings.suites.empty() && std::ranges::count(settings.suites, suite.name) == 0) continue;
-    for (const Property& property : suite.properties) properties.push_back(&property);
+    for (const Property& property : suite.properties) {
+      const auto matches = [&](const std::string& pattern) {
+        return ::fnmatch(pattern.c_str(), property.name.c_str(), 0) == 0;
+      };
+      if (settings.properties.empty() || std::ranges::any_of(settings.properties, matches))
+        properties.push_back(&property);
+    }
   }
   return properties;
 }

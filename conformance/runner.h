@@ -14,7 +14,8 @@
 namespace isoloss::conformance {
 
 struct Settings {
-  std::vector<std::string> suites;  // all of them if empty
+  std::vector<std::string> suites;      // all of them if empty
+  std::vector<std::string> properties;  // shell patterns; all of them if empty
   uint64_t seed = 1;
   std::optional<int> cases;
   Seconds timeout{60};

@@ -67,16 +67,29 @@ at::Tensor CaseModel::layer(int index, const at::Tensor& hidden, const at::Tenso
   return mixed + project(name + ".mlp.down_proj", gated);
 }
 
+at::Tensor CaseModel::embed(const at::Tensor& input_ids) const {
+  return at::embedding(parameters_.at("model.embed_tokens.weight"), input_ids);
+}
+
+at::Tensor CaseModel::final_states(const at::Tensor& hidden, const at::Tensor& embedded) const {
+  return normalize("model.norm", model_.skip ? hidden + embedded : hidden);
+}
+
+at::Tensor CaseModel::logits(const at::Tensor& states) const {
+  return project(model_.tied ? "model.embed_tokens" : "lm_head", states);
+}
+
 at::Tensor CaseModel::hidden_states(const at::Tensor& input_ids, const at::Tensor& attention_mask) const {
   if (model_.table) return at::one_hot(input_ids, model_.vocab_size).to(parameters_.begin()->second.dtype());
-  at::Tensor hidden = at::embedding(parameters_.at("model.embed_tokens.weight"), input_ids);
+  const at::Tensor embedded = embed(input_ids);
+  at::Tensor hidden = embedded;
   for (int index = 0; index < model_.layers; ++index) hidden = layer(index, hidden, attention_mask);
-  return normalize("model.norm", hidden);
+  return final_states(hidden, embedded);
 }
 
 Outputs CaseModel::forward(const at::Tensor& input_ids, const at::Tensor& attention_mask) const {
   const at::Tensor hidden = hidden_states(input_ids, attention_mask);
-  Outputs outputs{.logits = project(model_.tied ? "model.embed_tokens" : "lm_head", hidden)};
+  Outputs outputs{.logits = logits(hidden)};
   if (model_.value_head) outputs.values = project("value_head", hidden).squeeze(-1);
 
   if (!model_.rare_parameter && !model_.overflows) return outputs;

@@ -6,7 +6,9 @@
 #include <memory>
 
 #include "isoloss/conformance/objective.h"
+#include "isoloss/engine/pipeline/pipeline.h"
 #include "isoloss/subjects/objective.h"
+#include "isoloss/subjects/stages.h"
 
 namespace isoloss::subjects {
 namespace {
@@ -16,7 +18,7 @@ using conformance::StepObservation;
 
 engine::EngineOptions options_of(const Case& c, const EngineRank& rank) {
   engine::EngineOptions options{
-      .group = rank.group,
+      .group = rank.replicas,
       .max_grad_norm = c.max_grad_norm,
       .schedule = [decay = c.lr_decay](int64_t updates) { return std::pow(decay, updates); },
       .bucket_bytes = 16384,  // small enough that the case model fills more than one
@@ -62,19 +64,56 @@ void evaluate(Run& run, const Objective& objective, const std::vector<Batch>& ba
   seen.loss = run.engine.evaluate(batches, loss_of).value;
 }
 
+std::vector<Batch> batches_of(const Case& c, const conformance::Step& step, const EngineRank& rank) {
+  std::vector<Batch> batches;
+  for (const conformance::MicroBatch& samples : step.at(rank.replicas->getRank()))
+    batches.push_back(collate(c, samples, rank.device));
+  return batches;
+}
+
+std::vector<StepObservation> run_stage(const Case& c, const conformance::Weights& initial, const EngineRank& rank) {
+  const int index = rank.stages->getRank();
+  const CaseModel model(c, weights_of_stage(c, initial, index), rank.device);
+  torch::optim::SGD optimizer(model.parameters(), c.lr);
+  const Objective objective{c, rank.compute_fp32_loss};
+  std::vector<StepObservation> observed;
+
+  engine::Stage stage = make_stage(c, model, index);
+  stage.forward = [&observed, forward = stage.forward](const engine::Values& values) {
+    observed.back().values["forwards"].push_back(1);
+    return forward(values);
+  };
+  const auto losses = [&](const engine::Values& values) { return objective.losses({values.at("logits")}, values); };
+  const bool is_gpipe = c.pipeline->schedule == conformance::Schedule::kGpipe;
+  engine::Pipeline pipeline(optimizer, stage, {{"logits", "labels"}, losses},
+                            {.stages = rank.stages,
+                             .replicas = rank.replicas,
+                             .order = is_gpipe ? engine::PipelineSchedule::kGPipe : engine::PipelineSchedule::kOneFOneB,
+                             .max_grad_norm = c.max_grad_norm});
+  for (const conformance::Step& step : c.steps) {
+    std::vector<engine::Values> inputs;
+    for (const Batch& batch : batches_of(c, step, rank)) inputs.push_back(supplied(c, batch, index));
+    // Only a rank that has the labels can count targets.
+    const auto window = inputs.front().contains("labels") ? std::optional(objective.window(inputs)) : std::nullopt;
+    if (inputs.front().empty()) inputs.clear();
+    StepObservation& seen = observed.emplace_back();
+    seen.loss = pipeline.step(inputs, window).loss;
+    seen.weights = model.named(pipeline.master_weights());
+  }
+  return observed;
+}
+
 }  // namespace
 
 std::vector<StepObservation> run_engine_rank(const Case& c, const conformance::Weights& initial,
                                              const EngineRank& rank) {
+  if (c.pipeline) return run_stage(c, initial, rank);
   const Objective objective{c, rank.compute_fp32_loss};
   auto run = std::make_unique<Run>(c, initial, rank);
   std::vector<StepObservation> observed;
   for (const conformance::Step& step : c.steps) {
-    std::vector<Batch> batches;
-    for (const conformance::MicroBatch& samples : step.at(rank.group->getRank()))
-      batches.push_back(collate(c, samples, rank.device));
     StepObservation& seen = observed.emplace_back();
-    (c.evaluate ? evaluate : train)(*run, objective, batches, seen);
+    (c.evaluate ? evaluate : train)(*run, objective, batches_of(c, step, rank), seen);
     seen.weights = run->model.named(run->engine.master_weights());
 
     if (std::ssize(observed) == c.resume_after) {

@@ -9,8 +9,9 @@
 namespace isoloss::subjects {
 
 struct EngineRank {
-  c10::intrusive_ptr<c10d::ProcessGroup> group;
-  std::filesystem::path folder;  // for a checkpoint; the same on all ranks
+  c10::intrusive_ptr<c10d::ProcessGroup> replicas;
+  c10::intrusive_ptr<c10d::ProcessGroup> stages;  // only for a case with a pipeline
+  std::filesystem::path folder;                   // for a checkpoint; the same on all ranks
   at::Device device = at::kCPU;
   bool compute_fp32_loss = true;
 };

@@ -1,5 +1,5 @@
 // The engine as one rank of a Python worker. LibTorch cannot make a Gloo group from C++, so the worker makes it with
-// torch.distributed, loads this library, and passes the group's name.
+// torch.distributed, loads this library, and passes the groups' names.
 #include <torch/library.h>
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
@@ -10,10 +10,13 @@
 namespace isoloss::subjects {
 namespace {
 
-std::string run(const std::string& request_json, const std::string& group, const std::string& folder,
-                at::Device device) {
+std::string run(const std::string& request_json, const std::string& replicas, const std::string& stages,
+                const std::string& folder, at::Device device) {
   const conformance::RunRequest request = conformance::parse_run_request(request_json);
-  const EngineRank rank{.group = c10d::resolve_process_group(group), .folder = folder, .device = device};
+  const EngineRank rank{.replicas = c10d::resolve_process_group(replicas),
+                        .stages = c10d::resolve_process_group(stages),
+                        .folder = folder,
+                        .device = device};
   return conformance::steps_to_json(run_engine_rank(request.c, request.initial, rank));
 }
 

@@ -13,6 +13,12 @@ namespace {
 
 using conformance::Observation;
 
+std::vector<int> ranks_from(int first, int count, int stride) {
+  std::vector<int> ranks;
+  for (int i = 0; i < count; ++i) ranks.push_back(first + (i * stride));
+  return ranks;
+}
+
 class InProcessEngine : public conformance::Subject {
  public:
   explicit InProcessEngine(bool compute_fp32_loss) : compute_fp32_loss_(compute_fp32_loss) {
@@ -31,9 +37,13 @@ class InProcessEngine : public conformance::Subject {
     if (c.resume_after > 0) scratch.emplace();
     try {
       engine::run_in_process(c.world_size(), [&](const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
-        observed.ranks[group->getRank()] = run_engine_rank(
-            c, initial,
-            {.group = group, .folder = scratch ? scratch->path() : "", .compute_fp32_loss = compute_fp32_loss_});
+        const int rank = group->getRank();
+        const EngineRank own{
+            .replicas = engine::in_process_subgroup(*group, ranks_from(rank - (rank % c.replicas()), c.replicas(), 1)),
+            .stages = engine::in_process_subgroup(*group, ranks_from(rank % c.replicas(), c.stages(), c.replicas())),
+            .folder = scratch ? scratch->path() : "",
+            .compute_fp32_loss = compute_fp32_loss_};
+        observed.ranks[rank] = run_engine_rank(c, initial, own);
       });
     } catch (const engine::GroupError& error) {
       return {.status = Observation::Status::kHung, .message = error.what()};
@@ -51,7 +61,9 @@ class InProcessEngine : public conformance::Subject {
                                         .default_world = 8,
                                         .empty_step = true,
                                         .dtypes = conformance::all<conformance::Dtype>(),
-                                        .losses = conformance::all<conformance::Objective>()};
+                                        .losses = conformance::all<conformance::Objective>(),
+                                        .stages = 4,
+                                        .schedules = conformance::all<conformance::Schedule>()};
   bool compute_fp32_loss_;
 };
 

@@ -9,16 +9,21 @@ import pytest
 FOLDER = Path(__file__).parents[1] / "planted"
 sys.path.insert(0, str(FOLDER))
 
-from faults import PLANTED  # noqa: E402
+import faults  # noqa: E402
+import pipeline_faults  # noqa: E402
 
 SUITES = ("accumulation", "world", "outputs", "scaling", "precision", "state")
 
 
-@pytest.mark.parametrize("suite", SUITES)
+@pytest.mark.parametrize("suite", [*SUITES, "pipeline"])
 def test_every_property_catches_a_planted_fault(isoloss, suite):
-    patterns = {name: [each for each in fault.caught_by if each.startswith(suite)] for name, fault in PLANTED.items()}
+    module = pipeline_faults if suite == "pipeline" else faults
+    patterns = {
+        name: [each for each in fault.caught_by if each.startswith(suite)] for name, fault in module.PLANTED.items()
+    }
     variants = [f"--variant={name}" for name in patterns if patterns[name]]
-    run = isoloss("check", f"{FOLDER}/faults.py:train", "--suite", suite, "--max-world", 2, *variants)
+    limits = ("--max-world", 3, "--cases", 2) if suite == "pipeline" else ("--max-world", 2)
+    run = isoloss("check", f"{module.__file__}:train", "--suite", suite, "--shrink-time", 0, *limits, *variants)
     caught = set()
     for name in patterns:
         for pattern in patterns[name]:
@@ -32,4 +37,11 @@ def test_every_property_catches_a_planted_fault(isoloss, suite):
 def test_the_loop_without_a_fault_passes(isoloss):
     suites = [f"--suite={suite}" for suite in SUITES]
     run = isoloss("check", f"{FOLDER}/right_loops.py:train", "--variant", "manual-all-reduce", *suites)
+    assert run.verdicts() == {"pass"}
+
+
+def test_the_pipeline_without_a_fault_passes(isoloss):
+    run = isoloss(
+        "check", f"{FOLDER}/right_loops.py:train", "--variant", "pipeline", "--suite", "pipeline", "--cases", 3
+    )
     assert run.verdicts() == {"pass"}
