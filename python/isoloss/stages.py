@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from isoloss.model import Backbone, CaseModel
@@ -33,6 +34,9 @@ def unpack(kind: str, hidden: Tensor, cargo: Tensor) -> Tensor:
         return torch.where(cargo, hidden, -hidden)
     if kind in ("integer", "scalar"):
         return hidden / 2**cargo
+    if kind == "gradient":
+        # The gradients of `cat` are strided views, and strides are another kind's matter.
+        return F.pad(hidden, (0, cargo.shape[-1])) + F.pad(cargo, (hidden.shape[-1], 0))
     return hidden / cargo if kind == "float" else torch.cat((hidden, cargo), -1)
 
 

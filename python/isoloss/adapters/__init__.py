@@ -14,4 +14,6 @@ ADAPTERS = {
     "engine": Adapter("engine", "isoloss's own reference engine"),
     "ddp": Adapter("ddp", "PyTorch DistributedDataParallel"),
     "hf-trainer": Adapter("hf_trainer", "Hugging Face Trainer", ("transformers", "accelerate")),
+    "torch-pipelining": Adapter("torch_pipelining", "PyTorch pipelining, manual and traced"),
+    "deepspeed-pipeline": Adapter("deepspeed_pipeline", "DeepSpeed pipeline parallelism", ("deepspeed",)),
 }

@@ -25,6 +25,7 @@ from isoloss.worker.tracebacks import one_line, subject_traceback
 _PR_SET_PDEATHSIG = 1
 # Some frameworks leak groups, with their sockets and threads, in every case.
 _MOST_DESCRIPTORS = 400
+_MOST_THREADS = 48
 _MOST_CASES = 1000
 
 
@@ -90,6 +91,7 @@ def main(subject: Subject, rank: int, world_size: int, folder: Path, supervisor:
     for number in range(1, _MOST_CASES + 1):
         reply = _run(subject, supervisor.recv(), rank, folder)
         is_leaking = len(os.listdir("/proc/self/fd")) > _MOST_DESCRIPTORS
+        is_leaking |= len(os.listdir("/proc/self/task")) > _MOST_THREADS
         reply["spent"] = number == _MOST_CASES or is_leaking or not dist.is_initialized()
         reply["imported"] = [name for name in sys.modules if name not in inherited] if number == 1 else []
         sys.stdout.flush()

@@ -1,0 +1,14 @@
+"""Imports DeepSpeed so that it also runs on a CPU. Adapters take `deepspeed` from here."""
+
+import os
+
+# DeepSpeed picks its accelerator as it is imported. The worker hides the GPUs unless it is to use them.
+if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+    os.environ["DS_ACCELERATOR"] = "cpu"
+
+import deepspeed
+
+__all__ = ["deepspeed"]
+
+# On a CPU the first engine would spend over a minute compiling this optional all-reduce. Gloo's serves instead.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
