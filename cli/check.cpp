@@ -9,9 +9,12 @@
 #include <filesystem>
 #include <thread>
 
+#include "isoloss/conformance/scratch.h"
+#include "isoloss/conformance/worker/model_oracle.h"
 #include "isoloss/reports/files.h"
 #include "isoloss/reports/json.h"
 #include "isoloss/reports/terminal.h"
+#include "python.h"
 #include "subjects.h"
 #include "usage_error.h"
 
@@ -21,6 +24,7 @@ namespace {
 using reports::Result;
 
 constexpr const char* kDefaultOut = "isoloss-out";
+constexpr const char* kEveryModel = "all";
 
 void validate(const CheckArguments& arguments) {
   std::vector<std::string> suites;
@@ -35,6 +39,13 @@ void validate(const CheckArguments& arguments) {
       throw UsageError(
           fmt::format("--property: nothing matches '{}'; `isoloss list --verbose` has the names", pattern));
     }
+  }
+  for (const std::string& option : arguments.options) {
+    if (option.find('=') == std::string::npos)
+      throw UsageError(fmt::format("--option: write KEY=VALUE, not '{}'", option));
+  }
+  if (arguments.model == kEveryModel && arguments.real_weights) {
+    throw UsageError("--real-weights: give --model a hub id or a folder, not all");
   }
   if (const auto why = arguments.json.empty() ? std::nullopt : reports::why_unwritable(arguments.json)) {
     throw UsageError(fmt::format("--json: cannot write '{}': {}; give another path", arguments.json, *why));
@@ -52,19 +63,36 @@ std::map<std::string, std::string> environment() {
           {"cores", std::to_string(std::thread::hardware_concurrency())}};
 }
 
+// Hundreds of architectures leave time for little but the plainest question about each.
+conformance::Settings for_sweep(conformance::Settings settings) {
+  if (settings.suites.empty() && settings.properties.empty()) {
+    settings.properties = {"accumulation/equal-tokens-*", "accumulation/uneven-tokens-*"};
+  }
+  settings.cases = settings.cases.value_or(1);
+  settings.shrink_time = {};
+  return settings;
+}
+
 // One run of `isoloss check`.
 class Check {
  public:
   explicit Check(const CheckArguments& arguments)
       : arguments_(arguments),
+        is_sweep_(arguments.model == kEveryModel),
+        settings_(is_sweep_ ? for_sweep(arguments.settings) : arguments.settings),
         style_{reports::is_interactive(STDOUT_FILENO) && std::getenv("NO_COLOR") == nullptr, arguments.verbose},
         report_{.seed = arguments.settings.seed, .environment = environment()} {}
 
   reports::ExitStatus run() {
-    std::vector<NamedSubject> subjects = find_subjects(arguments_, progress_);
+    std::optional<conformance::ModelSource> models;
+    if (!arguments_.model.empty()) {
+      models = {model_folder_.emplace().path(), arguments_.real_weights, arguments_.trust_remote_code};
+      model_oracle_.emplace(python_worker(arguments_.python), *models, settings_.timeout);
+    }
+    std::vector<NamedSubject> subjects = find_subjects(arguments_, models, progress_);
     for (NamedSubject& subject : subjects) check_subject(subject);
     if (std::ranges::any_of(subjects, [](const NamedSubject& subject) { return subject.loaded.has_value(); })) {
-      print(reports::closing_text(report_, style_));
+      print(is_sweep_ ? reports::models_text(report_) : reports::closing_text(report_, style_));
     }
     if (!arguments_.json.empty()) reports::write_file(arguments_.json, reports::to_json(report_));
     return reports::exit_status(report_);
@@ -86,13 +114,15 @@ class Check {
       info.notes = subject.loaded->notes;
       print(reports::subject_text(info, style_));
       for (const auto& variant : subject.loaded->variants) {
-        std::ranges::move(check_variant(subject.name, *variant), std::back_inserter(results));
+        for (const std::string& model : is_sweep_ ? model_oracle_->architectures() : std::vector{arguments_.model}) {
+          const std::vector<Result> verdicts = model.empty() ? check_variant(subject.name, *variant, oracle_, settings_)
+                                                             : check_model(info, *variant, model);
+          print(is_sweep_ ? reports::model_row(verdicts, style_) : reports::verdicts_text(verdicts, style_));
+          std::ranges::copy(verdicts, std::back_inserter(results));
+        }
       }
     } else if (subject.error) {
-      for (const conformance::Property* property : conformance::selected_properties(arguments_.settings)) {
-        results.push_back(
-            {.property = property->name, .message = subject.error->what(), .details = subject.error->details});
-      }
+      results = unjudged({.message = subject.error->what(), .details = subject.error->details});
     }
     subject.worker->stop();
 
@@ -105,15 +135,50 @@ class Check {
     std::ranges::move(results, std::back_inserter(report_.results));
   }
 
-  std::vector<Result> check_variant(const std::string& name, conformance::Subject& variant) {
+  std::vector<Result> unjudged(Result result) const {
+    std::vector<Result> results;
+    for (const conformance::Property* property : conformance::selected_properties(settings_)) {
+      result.property = property->name;
+      results.push_back(result);
+    }
+    return results;
+  }
+
+  std::vector<Result> check_variant(const std::string& name, conformance::Subject& variant, conformance::Oracle& oracle,
+                                    const conformance::Settings& settings) {
     const std::string& label = variant.declaration().variant;
     const std::string title = label.empty() ? name : fmt::format("{} [{}]", name, label);
-    std::vector<Result> results = conformance::check(
-        variant, oracle_, arguments_.settings, [&](const std::string& suite, const std::string& detail) {
-          progress_.show(fmt::format("checking {}: {}", title, suite), detail);
-        });
-    print(reports::verdicts_text(results, style_));
-    return results;
+    return conformance::check(variant, oracle, settings, [&](const std::string& suite, const std::string& detail) {
+      progress_.show(fmt::format("checking {}: {}", title, suite),
+                     settings.model ? settings.model->name + ": " + detail : detail);
+    });
+  }
+
+  std::vector<Result> check_model(reports::SubjectInfo& info, conformance::Subject& variant, const std::string& model) {
+    using Status = conformance::Observation::Status;
+    const conformance::Declaration& declaration = variant.declaration();
+    progress_.show_briefly("building " + model);
+    const conformance::ModelOracle::Prepared prepared = model_oracle_->prepare(model, declaration.model);
+    const conformance::Observation& observed = prepared.observed;
+    if (observed.status == Status::kError && !is_sweep_) throw UsageError("--model: " + observed.message);
+    if (observed.status != Status::kCompleted) {
+      return unjudged({.variant = declaration.variant,
+                       .model = model,
+                       .reduction = name_of(settings_.reduction.value_or(declaration.reduction)),
+                       .verdict = observed.status == Status::kUnsupported ? reports::Verdict::kUnsupported
+                                                                          : reports::Verdict::kError,
+                       .message = observed.message,
+                       .details = observed.details});
+    }
+    if (!is_sweep_ && std::ranges::count(info.notes, prepared.note) == 0) {
+      info.notes.push_back(prepared.note);
+      print(reports::note_text(prepared.note));
+    }
+    conformance::Settings settings = settings_;
+    settings.model = prepared.model;
+    // A model too large to report whole takes a second or more a case.
+    if (prepared.model.is_sampled) settings.cases = settings.cases.value_or(1);
+    return check_variant(info.name, variant, *model_oracle_, settings);
   }
 
   // A side file that cannot be written must not cost the verdicts.
@@ -131,10 +196,14 @@ class Check {
   }
 
   const CheckArguments& arguments_;
+  bool is_sweep_;
+  conformance::Settings settings_;
   reports::TextStyle style_;
   reports::Report report_;
   reports::Progress progress_;
   conformance::ReferenceOracle oracle_;
+  std::optional<conformance::Scratch> model_folder_;
+  std::optional<conformance::ModelOracle> model_oracle_;
 };
 
 }  // namespace

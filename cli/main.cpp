@@ -74,6 +74,20 @@ void add_check_options(CLI::App& check, CheckArguments& arguments) {
       .add_option_function<std::string>("--reduction", set_reduction,
                                         "Judge by this rule, whatever the subject declares")
       ->type_name("token-mean|batch-mean");
+  check.add_option("--option", arguments.options, "A setting of the subject, such as stage=2; may be repeated")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+  CLI::Option* model =
+      check
+          .add_option("--model", arguments.model,
+                      "Your own model: a Hugging Face class, hub id or folder, FILE.py:FUNCTION, or all")
+          ->type_name("NAME");
+  check
+      .add_flag("--real-weights", arguments.real_weights,
+                "Load the model whole, with its weights, instead of shrinking it")
+      ->needs(model);
+  check.add_flag("--trust-remote-code", arguments.trust_remote_code, "Run the code in the model's repository")
+      ->needs(model);
   add_python(check, arguments.python);
   check.add_option("--device", arguments.device, "Where the ranks run: cpu over Gloo, or cuda over NCCL")
       ->check(CLI::IsMember({"cpu", "cuda"}));

@@ -51,7 +51,6 @@ void give_up(NamedSubject& subject, const LoadError& error, reports::Progress& p
 
 void keep_variants(NamedSubject& subject) {
   const std::vector<std::string>& names = subject.variants;
-  if (names.empty()) return;
   std::vector<std::string> known;
   for (const auto& variant : subject.loaded->variants) known.push_back(variant->declaration().variant);
   for (const std::string& name : names) {
@@ -59,8 +58,10 @@ void keep_variants(NamedSubject& subject) {
     throw UsageError(fmt::format("--variant: {} has no variant '{}'; {}", subject.name, name,
                                  known.front().empty() ? "leave the flag out" : "it has " + reports::listed(known)));
   }
-  std::erase_if(subject.loaded->variants,
-                [&](const auto& variant) { return std::ranges::count(names, variant->declaration().variant) == 0; });
+  std::erase_if(subject.loaded->variants, [&](const auto& variant) {
+    const conformance::Declaration& declaration = variant->declaration();
+    return names.empty() ? !declaration.is_default : std::ranges::count(names, declaration.variant) == 0;
+  });
 }
 
 conformance::LoadedSubject load_variants(NamedSubject& subject) {
@@ -87,7 +88,9 @@ std::vector<CatalogueEntry> catalogue(const std::string& python) {
   }
 }
 
-std::vector<NamedSubject> find_subjects(const CheckArguments& arguments, reports::Progress& progress) {
+std::vector<NamedSubject> find_subjects(const CheckArguments& arguments,
+                                        const std::optional<conformance::ModelSource>& models,
+                                        reports::Progress& progress) {
   const std::vector<std::string>& names = arguments.subjects;
   for (const std::string& name : names) {
     if (is_function(name)) require_file(name);
@@ -95,6 +98,10 @@ std::vector<NamedSubject> find_subjects(const CheckArguments& arguments, reports
   const std::vector<CatalogueEntry> known = catalogue(arguments.python);
   for (const std::string& name : names) {
     if (!is_function(name)) entry_named(known, name);
+    if (name == kEngine && (models || !arguments.options.empty())) {
+      throw UsageError(
+          "the engine is C++ and takes neither --model nor --option; name another subject, such as hf-trainer");
+    }
   }
 
   std::vector<NamedSubject> found;
@@ -104,7 +111,7 @@ std::vector<NamedSubject> find_subjects(const CheckArguments& arguments, reports
     subject.variants = arguments.variants;
     subject.worker = std::make_unique<conformance::Worker>(
         python_worker(name == kEngine ? "" : arguments.python),
-        conformance::LoadRequest{name, arguments.device, arguments.settings.max_world});
+        conformance::LoadRequest{name, arguments.device, arguments.settings.max_world, arguments.options, models});
     if (is_function(name)) {
       load(subject, progress);
     } else if (const std::string& problem = entry_named(known, name).problem; !problem.empty()) {

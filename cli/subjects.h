@@ -23,7 +23,9 @@ struct NamedSubject {
 
 // Finds the subjects, and loads users' own, so that every mistake shows before the first case. A wrong name throws
 // UsageError. A subject whose environment is at fault gets its error, printed at once, and does not stop the others.
-std::vector<NamedSubject> find_subjects(const CheckArguments& arguments, reports::Progress& progress);
+std::vector<NamedSubject> find_subjects(const CheckArguments& arguments,
+                                        const std::optional<conformance::ModelSource>& models,
+                                        reports::Progress& progress);
 
 // Loads the subject unless that has been tried. Throws UsageError for a variant that it does not have.
 void load(NamedSubject& subject, reports::Progress& progress);

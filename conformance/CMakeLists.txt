@@ -28,6 +28,7 @@ isoloss_library(conformance
   suites/suites.cpp
   suites/world.cpp
   trial.cpp
+  worker/model_oracle.cpp
   worker/process.cpp
   worker/worker.cpp)
 target_link_libraries(isoloss_conformance

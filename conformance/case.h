@@ -65,7 +65,8 @@ struct Model {
   bool rare_parameter = false;  // a parameter that only micro-batches with the special token use
   bool overflows = false;       // the gradient of a micro-batch with the special token is not finite
   Returns returns = Returns::kLogits;
-  int seed = 0;  // of the initial weights
+  std::string name;  // of the user's own model, which then stands in for all the above
+  int seed = 0;      // of the initial weights
 
   int special_token() const { return vocab_size - 1; }
   auto operator<=>(const Model&) const = default;
@@ -112,6 +113,7 @@ struct Pipeline {
 struct Case {
   Model model;
   Objective objective = Objective::kCausalLm;
+  double label_smoothing = 0;
   Reduction reduction = Reduction::kTokenMean;
   Dtype dtype = Dtype::kFp32;
   bool master_weights = true;  // the optimizer updates fp32 weights, whatever the dtype

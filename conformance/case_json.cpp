@@ -8,7 +8,7 @@ using Json = nlohmann::json;
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sample, input_ids, labels, attention_mask)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Model, vocab_size, hidden_size, intermediate_size, layers, heads, tied, skip, table,
-                                   value_head, rare_parameter, overflows, returns, seed)
+                                   value_head, rare_parameter, overflows, returns, name, seed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scaler, initial, growth_interval)
 
 namespace {
@@ -65,6 +65,7 @@ void from_json(const Json& json, Pipeline& pipeline) {
 void to_json(Json& json, const Case& c) {
   json = {{"model", c.model},
           {"objective", c.objective},
+          {"label_smoothing", c.label_smoothing},
           {"reduction", c.reduction},
           {"dtype", c.dtype},
           {"master_weights", c.master_weights},
@@ -86,6 +87,7 @@ void to_json(Json& json, const Case& c) {
 void from_json(const Json& json, Case& c) {
   json.at("model").get_to(c.model);
   json.at("objective").get_to(c.objective);
+  json.at("label_smoothing").get_to(c.label_smoothing);
   json.at("reduction").get_to(c.reduction);
   json.at("dtype").get_to(c.dtype);
   json.at("master_weights").get_to(c.master_weights);

@@ -81,6 +81,7 @@ std::string describe(const Case& c) {
   add(has_short_window(c), fmt::format("accumulation {}", c.accumulation_steps));
   add(c.dtype != Dtype::kFp32, name_of(c.dtype));
   add(c.objective != Objective::kCausalLm, fmt::format("the {} loss", name_of(c.objective)));
+  add(c.label_smoothing != 0, fmt::format("label smoothing {:g}", c.label_smoothing));
   add(c.model.skip, "a value from the first stage to the last");
   add(c.model.tied, "tied embeddings");
   add(c.model.returns != Returns::kLogits, fmt::format("a model that returns a {}", name_of(c.model.returns)));

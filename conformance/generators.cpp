@@ -73,10 +73,12 @@ std::optional<Scaler> steady_scaler(const Declaration& declaration, double facto
 
 Case draw_case(const Declaration& declaration, const Shape& shape) {
   Case c{.model = {.tied = one_in(3), .seed = between(0, 999'999)},
+         .label_smoothing = declaration.label_smoothing,
          .reduction = declaration.reduction,
          .dtype = shape.dtype.value_or(declaration.dtypes.front()),
          .uniform_shapes = declaration.uniform_shapes,
          .accumulation_steps = shape.accumulation_steps};
+  if (declaration.custom_model) c.model = {.name = *declaration.custom_model};
   if (c.dtype != Dtype::kFp32) {
     // A network's own noise in these dtypes is as large as the faults that are sought.
     c.model = {.hidden_size = c.model.vocab_size, .layers = 0, .heads = 1, .table = true, .seed = c.model.seed};

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 #include <vector>
 
 #include "isoloss/conformance/objective.h"
@@ -17,6 +18,12 @@ struct Evaluation {
   double loss = 0;
   PerMicroBatch loss_sums;
   Weights gradient;
+};
+
+// The oracle could not answer, through no fault of the subject.
+class OracleError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
 };
 
 // The source of right answers.

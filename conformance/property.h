@@ -35,6 +35,8 @@ struct Scenario {
   std::function<Case(const Declaration&)> draw;
   // Whether a case is of this kind, whichever scenario of the suite drew it.
   std::function<bool(const Case&)> covers;
+  // It varies one thing that any of its cases shows, so half the usual number will do.
+  bool is_narrow = false;
 };
 
 // What must hold for every case of a scenario.

@@ -97,6 +97,9 @@ Declaration decode_declaration(const Json& json) {
   read("uniform_shapes", declaration.uniform_shapes);
   read("stages", declaration.stages);
   read("schedules", declaration.schedules);
+  read("model", declaration.model);
+  read("label_smoothing", declaration.label_smoothing);
+  read("default", declaration.is_default);
   read("dtypes", declaration.dtypes);
   read("master_weights", declaration.master_weights);
   read("losses", declaration.losses);
@@ -164,8 +167,16 @@ std::vector<CatalogueEntry> parse_list_reply(std::string_view line) {
 }
 
 std::string load_request(const LoadRequest& load) {
-  return request("load",
-                 {{"subject", load.subject}, {"device", load.device}, {"max_world", load.max_world.value_or(0)}});
+  Json fields{{"subject", load.subject},
+              {"device", load.device},
+              {"max_world", load.max_world.value_or(0)},
+              {"options", load.options}};
+  if (load.models) {
+    fields["models"] = {{"folder", load.models->folder},
+                        {"real_weights", load.models->real_weights},
+                        {"trust_remote_code", load.models->trust_remote_code}};
+  }
+  return request("load", fields);
 }
 
 LoadReply parse_load_reply(std::string_view line) {
@@ -179,12 +190,15 @@ LoadReply parse_load_reply(std::string_view line) {
   });
 }
 
-std::string run_request(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options) {
-  return request("run", {{"variant", variant},
-                         {"case", c},
-                         {"weights", encode_weights(initial)},
-                         {"timeout", options.timeout.count()},
-                         {"fresh", options.fresh}});
+std::string run_request(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options,
+                        const Task& task) {
+  Json fields{{"variant", variant},
+              {"case", c},
+              {"weights", encode_weights(initial)},
+              {"timeout", options.timeout.count()},
+              {"fresh", options.fresh}};
+  if (!task.name.empty()) fields["task"] = {{"name", task.name}, {"style", task.style}, {"shares", task.shares}};
+  return request("run", fields);
 }
 
 Observation parse_run_reply(std::string_view line) {

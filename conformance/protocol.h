@@ -38,10 +38,26 @@ struct CatalogueEntry {
   std::string problem;  // why it cannot run, with the remedy; empty if it can
 };
 
+// How workers get at the user's own models.
+struct ModelSource {
+  std::string folder;  // where the oracle leaves each model for the ranks
+  bool real_weights = false;
+  bool trust_remote_code = false;
+};
+
+// What a `run` request asks of the oracle's worker; docs/models.md lists the tasks.
+struct Task {
+  std::string name;
+  std::string style;
+  std::vector<std::vector<double>> shares;
+};
+
 struct LoadRequest {
   std::string subject;
   std::string device = "cpu";
-  std::optional<int> max_world;  // as the user asked, so that too few GPUs are noticed at once
+  std::optional<int> max_world;      // as the user asked, so that too few GPUs are noticed at once
+  std::vector<std::string> options;  // KEY=VALUE
+  std::optional<ModelSource> models;
 };
 
 struct LoadReply {
@@ -59,7 +75,8 @@ std::vector<CatalogueEntry> parse_list_reply(std::string_view line);
 std::string load_request(const LoadRequest& load);
 LoadReply parse_load_reply(std::string_view line);  // throws LoadError
 
-std::string run_request(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options);
+std::string run_request(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options,
+                        const Task& task = {});
 Observation parse_run_reply(std::string_view line);
 
 // The other end of `run`, for a rank that is written in C++.

@@ -33,7 +33,21 @@ struct Standing {
 
 Declaration with_limits(Declaration declaration, const Settings& settings) {
   declaration.max_world = std::min(declaration.max_world, settings.max_world.value_or(declaration.default_world));
-  declaration.cases = settings.cases.value_or(declaration.cases);
+  if (settings.model) {
+    // Whatever needs a variant of the case model is left out.
+    const std::set<Feature> general{Feature::kClipping, Feature::kMomentum, Feature::kSchedule, Feature::kResume,
+                                    Feature::kEvaluation};
+    const std::string reason = "this needs the case model, not --model";
+    for (const Feature feature : all<Feature>()) {
+      if (!general.contains(feature) && declaration.features.erase(feature) > 0)
+        declaration.lacks[name_of(feature)] = reason;
+    }
+    declaration.lacks["pipeline"] = declaration.lacks["bf16 or fp16"] = reason;
+    declaration.stages = 0;
+    declaration.dtypes = {Dtype::kFp32};
+    declaration.custom_model = settings.model->name;
+    declaration.one_step = settings.model->is_sampled;
+  }
   declaration.reduction = settings.reduction.value_or(declaration.reduction);
   return declaration;
 }
@@ -72,7 +86,9 @@ void run_scenario(const Scenario& scenario, Lab& lab, const Settings& settings, 
   };
   const auto is_waiting = [&](const Standing& s) { return !s.settled && s.property->scenario.name == scenario.name; };
 
-  for (int index = 0; index < lab.declaration().cases && std::ranges::any_of(standings, is_waiting); ++index) {
+  const int usual = lab.declaration().cases;
+  const int cases = settings.cases.value_or(scenario.is_narrow ? (usual + 1) / 2 : usual);
+  for (int index = 0; index < cases && std::ranges::any_of(standings, is_waiting); ++index) {
     if (lab.timeouts() >= kMostTimeouts) {
       for (Standing& standing : standings) {
         if (is_waiting(standing))
@@ -80,8 +96,15 @@ void run_scenario(const Scenario& scenario, Lab& lab, const Settings& settings, 
       }
       return;
     }
-    show(fmt::format("case {} of {}", index + 1, lab.declaration().cases));
-    const Case c = generate([&] { return scenario.draw(lab.declaration()); }, settings.seed, scenario.name, index);
+    show(fmt::format("case {} of {}", index + 1, cases));
+    Case c = generate([&] { return scenario.draw(lab.declaration()); }, settings.seed, scenario.name, index);
+    if (lab.declaration().one_step) c.steps.erase(c.steps.begin(), c.steps.end() - 1);
+    if (!admits(lab.declaration(), c) || !scenario.covers(c)) {
+      for (Standing& standing : standings) {
+        if (is_waiting(standing)) standing.declined = "the model is too large to be followed over several steps";
+      }
+      continue;
+    }
     const Trial trial = lab.run(c);
     Investigation investigation(lab, trial, settings.shrink_time, show);
     for (Standing& standing : standings) {
@@ -129,9 +152,13 @@ std::vector<reports::Result> check(Subject& subject, Oracle& oracle, const Setti
   for (const Property* property : selected_properties(settings)) {
     standings.push_back({property,
                          {.variant = lab.declaration().variant,
+                          .model = lab.declaration().custom_model.value_or(""),
                           .property = property->name,
                           .reduction = name_of(lab.declaration().reduction)}});
-    if (const auto reason = property->scenario.lacks(lab.declaration())) {
+    if (settings.model && std::ranges::count(subject.declaration().dtypes, Dtype::kFp32) == 0) {
+      standings.back().settle(Verdict::kUnsupported,
+                              "--model is judged in fp32, where a network's own noise hides no fault");
+    } else if (const auto reason = property->scenario.lacks(lab.declaration())) {
       standings.back().settle(Verdict::kUnsupported, *reason);
     }
   }

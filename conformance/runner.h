@@ -13,6 +13,12 @@
 
 namespace isoloss::conformance {
 
+// The user's own model, in the place of the case model.
+struct CustomModel {
+  std::string name;
+  bool is_sampled = false;  // only some of its weights are reported, so no later step can start from them
+};
+
 struct Settings {
   std::vector<std::string> suites;      // all of them if empty
   std::vector<std::string> properties;  // shell patterns; all of them if empty
@@ -21,6 +27,7 @@ struct Settings {
   Seconds timeout{60};
   std::optional<int> max_world;
   std::optional<Reduction> reduction;
+  std::optional<CustomModel> model;
   Seconds shrink_time{5};  // for each failure
 };
 

@@ -8,6 +8,7 @@ std::string Declaration::why_not(const std::string& name, const std::string& kin
 
 bool admits(const Declaration& declaration, const Case& c) {
   if (c.world_size() > declaration.max_world) return false;
+  if (declaration.one_step && c.steps.size() > 1) return false;
   if (c.resume_after >= std::ssize(c.steps)) return false;
   if ((declaration.uniform_rows || c.uniform_shapes) && !c.evaluate && !has_uniform_rows(c)) return false;
   if (!declaration.empty_step && has_empty_step(c)) return false;

@@ -44,10 +44,13 @@ inline constexpr std::array kNames<Feature>{
 // What a subject promises, and which cases it can be given.
 struct Declaration {
   std::string variant;  // empty for a subject that has only one
+  bool is_default = true;  // otherwise it runs only when asked for by name
   Reduction reduction = Reduction::kTokenMean;
   int max_world = std::numeric_limits<int>::max();
-  int default_world = 4;                    // the largest world size tried unless the user asks for another
-  int cases = 6;                            // drawn for each scenario unless the user asks for another number
+  int default_world = 4;        // the largest world size tried unless the user asks for another
+  int cases = 6;                // drawn for each scenario unless the user asks for another number
+  std::string model = "plain";  // how it calls the model: "plain" or "hf"
+  double label_smoothing = 0;
   double loss_resolution = 0;               // the step to which the logged loss is rounded
   bool uniform_rows = false;                // every micro-batch of a run must have the same number of samples
   bool uniform_shapes = false;              // and the same length
@@ -59,6 +62,9 @@ struct Declaration {
   std::vector<Schedule> schedules{Schedule::kGpipe};
   std::set<Feature> features;
   std::map<std::string, std::string> lacks;  // the subject's own reason for not offering a feature, dtype or loss
+  // Set by the runner under --model.
+  std::optional<std::string> custom_model;
+  bool one_step = false;
 
   bool has(Feature feature) const { return features.contains(feature); }
   std::string why_not(const std::string& name, const std::string& kind) const;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <future>
 #include <optional>
 
 #include "isoloss/conformance/weights.h"
@@ -58,8 +59,12 @@ std::optional<std::string> misfit(const Observation& observed, const Weights& in
 
 }  // namespace
 
-Trial run_trial(Subject& subject, Oracle& oracle, const Case& c, const RunOptions& options) {
+Trial run_trial(Subject& subject, Oracle& oracle, const Case& c, const RunOptions& options) try {
   Trial trial{.c = c, .initial = oracle.initial_weights(c)};
+  Expectation expectation(c, subject.declaration(), oracle);
+  // The first step's answer does not depend on the subject, so it is worked out meanwhile.
+  auto first = std::async(std::launch::async,
+                          [&, initial = trial.initial] { return expectation.next(c.steps.front(), initial); });
   trial.observed = subject.run(c, trial.initial, options);
   if (trial.observed.status == Observation::Status::kFailed && trial.observed.refused && c.pipeline &&
       c.pipeline->is_probe()) {
@@ -73,15 +78,16 @@ Trial run_trial(Subject& subject, Oracle& oracle, const Case& c, const RunOption
     return trial;
   }
 
-  Expectation expectation(c, subject.declaration(), oracle);
   std::optional<Weights> before = trial.initial;
   for (size_t step = 0; step < c.steps.size() && before; ++step) {
-    std::optional<Expected> expected = expectation.next(c.steps[step], *before);
+    std::optional<Expected> expected = step == 0 ? first.get() : expectation.next(c.steps[step], *before);
     if (!expected) break;
     trial.expected.push_back(std::move(*expected));
     before = weights_after(c, trial.observed, step);
   }
   return trial;
+} catch (const OracleError& error) {
+  return {.c = c, .observed = {.status = Observation::Status::kError, .message = error.what()}};
 }
 
 }  // namespace isoloss::conformance

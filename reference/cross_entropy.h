@@ -15,7 +15,8 @@ at::Tensor token_losses(const at::Tensor& logits, const at::Tensor& labels, int6
 // The mean of the token losses over the targets, and 0 if there is none.
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& labels, int64_t ignore_index = kNoTarget);
 
-// The token losses [B, T - 1] when position t of logits [B, T, V] predicts label t + 1.
-at::Tensor next_token_losses(const at::Tensor& logits, const at::Tensor& labels);
+// The token losses [B, T - 1] when position t of logits [B, T, V] predicts label t + 1. Label smoothing moves that
+// share of each target to a uniform distribution.
+at::Tensor next_token_losses(const at::Tensor& logits, const at::Tensor& labels, double label_smoothing = 0);
 
 }  // namespace isoloss::reference

@@ -5,7 +5,7 @@
 namespace isoloss::reference {
 
 Step unsplit_step(const Model& model, const Weights& weights, const Batch& batch, const at::Tensor& shares,
-                  const std::string& objective) {
+                  const Objective& objective) {
   Weights leaves;
   for (const auto& [name, weight] : weights) leaves[name] = weight.detach().requires_grad_();
 

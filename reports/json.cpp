@@ -31,6 +31,7 @@ Json encode(const Diagnosis& diagnosis) { return {{"fault", text(diagnosis.fault
 Json encode(const Result& result) {
   return {{"subject", result.subject},
           {"variant", text(result.variant)},
+          {"model", text(result.model)},
           {"property", result.property},
           {"verdict", name_of(result.verdict)},
           {"reduction", text(result.reduction)},

@@ -31,6 +31,7 @@ struct Diagnosis {
 struct Result {
   std::string subject;
   std::string variant;
+  std::string model;  // under --model
   std::string property;
   std::string reduction;
   Verdict verdict = Verdict::kError;

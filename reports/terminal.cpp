@@ -69,8 +69,12 @@ std::string property_line(const Result& result, const TextStyle& style) {
   return fmt::format("  {} {:<36} {}\n", label(result.verdict, style), result.property, remark);
 }
 
+Verdict worst_of(const Group& results) {
+  return *std::ranges::find_if(kWorstFirst, [&](Verdict verdict) { return count(results, verdict) > 0; });
+}
+
 std::string suite_line(const Group& suite, const TextStyle& style) {
-  const Verdict worst = *std::ranges::find_if(kWorstFirst, [&](Verdict verdict) { return count(suite, verdict) > 0; });
+  const Verdict worst = worst_of(suite);
   const std::string remark = worst == Verdict::kUnsupported ? printable(suite.front()->message) : totals(suite);
   return fmt::format("  {} {:<13} {}\n", label(worst, style), suite_of(*suite.front()), remark);
 }
@@ -111,13 +115,15 @@ std::string cause_text(const Group& group, const TextStyle& style) {
 
 }  // namespace
 
+std::string note_text(const std::string& note) { return indented("note: " + note, 2); }
+
 std::string subject_text(const SubjectInfo& subject, const TextStyle& style) {
   std::vector<std::string> versions;
   for (const auto& [package, version] : subject.versions) versions.push_back(fmt::format("{} {}", package, version));
   std::string text = fmt::format(fmt::runtime(style.colour ? "\x1b[1m{}\x1b[0m" : "{}"), printable(subject.name));
   if (!versions.empty()) text += printable(fmt::format("  ({})", fmt::join(versions, ", ")));
   text += "\n";
-  for (const std::string& note : subject.notes) text += indented("note: " + note, 2);
+  for (const std::string& note : subject.notes) text += note_text(note);
   return text;
 }
 
@@ -132,6 +138,23 @@ std::string verdicts_text(std::span<const Result> results, const TextStyle& styl
     for (const Group& suite : group_by(all_of(results), suite_of)) text += suite_line(suite, style);
   }
   return text;
+}
+
+std::string model_row(std::span<const Result> results, const TextStyle& style) {
+  const Result& worst = *std::ranges::find(results, worst_of(all_of(results)), &Result::verdict);
+  std::string remark = worst.message;
+  if (worst.diagnosis && worst.diagnosis->fault) remark = fmt::format("{}: {}", *worst.diagnosis->fault, remark);
+  const std::string name = worst.variant.empty() ? worst.model : fmt::format("{} [{}]", worst.model, worst.variant);
+  return fmt::format("  {} {}\n", label(worst.verdict, style),
+                     printable(remark.empty() ? name : fmt::format("{:<48} {}", name, remark)));
+}
+
+std::string models_text(const Report& report) {
+  Group worst;
+  for (const Group& model : group_by(all_of(report.results), [](const Result& result) { return result.model; })) {
+    worst.push_back(*std::ranges::find(model, worst_of(model), &Result::verdict));
+  }
+  return fmt::format("\n{}: {} (seed {})\n", counted(worst.size(), "architecture"), totals(worst), report.seed);
 }
 
 std::string closing_text(const Report& report, const TextStyle& style) {

@@ -15,8 +15,16 @@ struct TextStyle {
 // The subject's name, versions and notes.
 std::string subject_text(const SubjectInfo& subject, const TextStyle& style);
 
+std::string note_text(const std::string& note);
+
 // The verdicts on one variant of a subject.
 std::string verdicts_text(std::span<const Result> results, const TextStyle& style);
+
+// One row of the table of `--model all`: the verdict on one model under one variant.
+std::string model_row(std::span<const Result> results, const TextStyle& style);
+
+// The end of that table.
+std::string models_text(const Report& report);
 
 // What went wrong, one message for each cause, and the totals.
 std::string closing_text(const Report& report, const TextStyle& style);

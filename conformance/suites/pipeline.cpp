@@ -114,7 +114,8 @@ Property property_of(const Twist& twist) {
                                 twist.apply(c);
                                 return c;
                               },
-                          .covers = [=](const Case& c) { return c.stages() >= twist.least_stages && twist.covers(c); }};
+                          .covers = [=](const Case& c) { return c.stages() >= twist.least_stages && twist.covers(c); },
+                          .is_narrow = true};
   return {scenario.name, twist.claim, scenario, twist.judge};
 }
 

@@ -59,12 +59,13 @@ LoadedSubject Worker::load() {
   return loaded;
 }
 
-Observation Worker::run(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options) {
+Observation Worker::run(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options,
+                        const Task& task) {
   try {
     if (!process_) start();
     return talking(log_, [&] {
-      Observation observed =
-          parse_run_reply(process_->exchange(run_request(variant, c, initial, options), options.timeout + kGrace));
+      Observation observed = parse_run_reply(
+          process_->exchange(run_request(variant, c, initial, options, task), options.timeout + kGrace));
       if (observed.status == Observation::Status::kCompleted && std::ssize(observed.ranks) != c.world_size()) {
         throw ProtocolError("its reply does not have one entry for each rank");
       }

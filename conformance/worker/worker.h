@@ -18,7 +18,8 @@ class Worker {
 
   // Starts the worker and has it import the subject. Throws LoadError. The variants must not outlive this object.
   LoadedSubject load();
-  Observation run(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options);
+  Observation run(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options,
+                  const Task& task = {});
   void stop() { process_.reset(); }
 
   // The end of what the worker and its ranks have printed.

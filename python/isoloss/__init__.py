@@ -7,12 +7,13 @@ any compiled code.
 from typing import TYPE_CHECKING
 
 from isoloss.declaration import subject
-from isoloss.errors import SetupError, Unsupported
+from isoloss.errors import SetupError, Unsupported, UsageError
+from isoloss.files import load
 
 if TYPE_CHECKING:
     from isoloss.case import Case
 
-__all__ = ["Case", "SetupError", "Unsupported", "subject"]
+__all__ = ["Case", "SetupError", "Unsupported", "UsageError", "load", "subject"]
 
 
 def __getattr__(name: str) -> object:

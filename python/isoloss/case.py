@@ -42,6 +42,7 @@ class Case:
         self._declaration = declaration
         self._reported: list[dict[str, Any]] = []
         self.variant = declaration.variant
+        self.options = declaration.options
         self.rank = rank
         self.world_size: int = self._case["world_size"]
         self.accumulation_steps: int = self._case["accumulation_steps"]

@@ -31,6 +31,7 @@ FEATURES = (
 @dataclasses.dataclass(frozen=True)
 class Declaration:
     variant: str = ""
+    default: bool = True
     reduction: Literal["token-mean", "batch-mean"] = "token-mean"
     model: Literal["plain", "hf"] = "plain"
     max_world: int | None = None
@@ -45,6 +46,10 @@ class Declaration:
     master_weights: bool = True
     losses: tuple[str, ...] = ("causal-lm",)
     features: tuple[str, ...] = ()
+    label_smoothing: float = 0.0
+    notes: tuple[str, ...] = ()
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    configure: Callable[[dict[str, Any]], dict[str, Any] | None] | None = None
     lacks: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -63,8 +68,9 @@ class Declaration:
             number = getattr(self, name)
             if number is not None and not (type(number) is int and number >= 1):
                 raise ValueError(f"isoloss.subject: {name} must be a whole number from 1, but is {number!r}")
-        if not (isinstance(self.loss_resolution, int | float) and 0 <= self.loss_resolution < 1):
-            raise ValueError(f"isoloss.subject: loss_resolution must be in [0, 1), but is {self.loss_resolution!r}")
+        for name in ("loss_resolution", "label_smoothing"):
+            if not (isinstance(getattr(self, name), int | float) and 0 <= getattr(self, name) < 1):
+                raise ValueError(f"isoloss.subject: {name} must be in [0, 1), but is {getattr(self, name)!r}")
         for field in dataclasses.fields(self):
             if field.type is bool and not isinstance(getattr(self, field.name), bool):
                 raise ValueError(f"isoloss.subject: {field.name} must be True or False")

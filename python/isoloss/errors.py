@@ -1,4 +1,4 @@
-"""The exceptions by which a subject gives a verdict other than `fail`."""
+"""The exceptions by which a subject gives an outcome other than `fail`."""
 
 
 class Unsupported(Exception):
@@ -7,3 +7,7 @@ class Unsupported(Exception):
 
 class SetupError(Exception):
     """The case could not be run as asked, so its result would say nothing about the subject."""
+
+
+class UsageError(Exception):
+    """The command line is wrong. The message is one line, and names the cause and the remedy."""

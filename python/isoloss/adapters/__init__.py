@@ -8,6 +8,8 @@ class Adapter:
     module: str
     summary: str
     packages: tuple[str, ...] = ()  # besides torch
+    # A user's subclass of a class named here may be given as the subject. It becomes the option that is named with it.
+    subclasses: tuple[tuple[str, str], ...] = ()
 
 
 ADAPTERS = {

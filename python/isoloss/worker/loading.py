@@ -6,16 +6,16 @@ import importlib
 import importlib.metadata
 import importlib.util
 import inspect
+import json
 import os
-import re
 import sys
-import tokenize
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-from isoloss.adapters import ADAPTERS
+from isoloss import files
+from isoloss.adapters import ADAPTERS, Adapter
 from isoloss.declaration import Declaration, Loop, declarations_of
+from isoloss.errors import UsageError
 from isoloss.worker.tracebacks import one_line, subject_traceback
 
 # Reported for a user's loop that imports them.
@@ -35,10 +35,16 @@ class Subject:
     variants: dict[str, Declaration]
     versions: dict[str, str]
     is_adapter: bool
+    models: dict[str, Any] | None  # where the user's own models are, under --model
     device: str = "cpu"
 
     def description(self) -> dict[str, Any]:
-        return {"versions": self.versions, "variants": [dataclasses.asdict(each) for each in self.variants.values()]}
+        private = ("options", "configure", "notes")
+        variants = [
+            {key: value for key, value in vars(each).items() if key not in private} for each in self.variants.values()
+        ]
+        notes = dict.fromkeys(note for each in self.variants.values() for note in each.notes)
+        return {"versions": self.versions, "notes": list(notes), "variants": variants}
 
 
 def _versions(packages: Iterable[str]) -> dict[str, str]:
@@ -68,6 +74,14 @@ def _require(packages: Iterable[str]) -> None:
         raise LoadError("error", problem)
 
 
+def _plugins() -> dict[str, importlib.metadata.EntryPoint]:
+    return {
+        each.name: each
+        for each in importlib.metadata.entry_points(group="isoloss.subjects")
+        if each.name not in ADAPTERS
+    }
+
+
 def catalogue() -> list[dict[str, Any]]:
     entries = []
     for name, adapter in ADAPTERS.items():
@@ -75,56 +89,71 @@ def catalogue() -> list[dict[str, Any]]:
         entries.append(
             {"name": name, "summary": adapter.summary, "versions": _versions(packages), "problem": _missing(packages)}
         )
+    for name, plugin in _plugins().items():
+        versions = {plugin.dist.name: plugin.dist.version} if plugin.dist else {}
+        entries.append({"name": name, "summary": plugin.value, "versions": versions, "problem": _missing(["torch"])})
     return entries
 
 
-def _import_function(name: str) -> Loop:
-    file, _, function = name.rpartition(":")
-    path = Path(file).resolve()
-    try:
-        with tokenize.open(path) as stream:
-            source = stream.read()
-    except (OSError, SyntaxError, UnicodeError) as error:
-        raise LoadError("usage", f"cannot read '{file}' as Python source: {error}") from None
-    defined = ", ".join(re.findall(r"^def (\w+)", source, re.MULTILINE)) or "none"
-    absent = LoadError("usage", f"'{file}' has no function '{function}'; it defines: {defined}")
-    # Importing a framework takes seconds, which a misspelt name need not wait for.
-    if not re.search(rf"\b{re.escape(function)}\b|import \*|globals\(\)|__getattr__", source):
-        raise absent
-    try:
-        code = compile(source, str(path), "exec", dont_inherit=True)
-    except (SyntaxError, ValueError) as error:
-        raise LoadError("usage", f"'{file}' is not valid Python: {error}") from None
-    _require(["torch"])
-
-    # As for a script, its neighbours and the current folder can be imported. It must not take the name of a package.
-    is_free = path.stem.isidentifier() and importlib.util.find_spec(path.stem) is None
-    module = type(sys)(path.stem if is_free else "isoloss_subject")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
-    sys.path.insert(0, str(path.parent))
-    sys.path.append(str(Path.cwd()))
-    sys.argv = [file]
-    exec(code, vars(module))
-
-    loop: Loop | None = getattr(module, function, None)
-    if not callable(loop):
-        raise absent
-    try:
-        inspect.signature(loop).bind("case")
-    except TypeError:
-        raise LoadError("usage", f"'{name}' must take the case as its one argument: def {function}(case)") from None
-    return loop
+def _parse_options(texts: list[str]) -> dict[str, Any]:
+    options = {}
+    for text in texts:
+        key, _, value = text.partition("=")
+        try:
+            options[key] = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+        except ValueError:
+            options[key] = value
+    return options
 
 
-def _import(name: str) -> Subject:
+def _adapter_of_class(found: type, name: str, options: dict[str, Any]) -> Adapter:
+    for base in found.__mro__:
+        for adapter in ADAPTERS.values():
+            for class_name, option in adapter.subclasses:
+                if base.__name__ == class_name and base.__module__.partition(".")[0] in adapter.packages:
+                    options[option] = name
+                    return adapter
+    known = ", ".join(class_name for adapter in ADAPTERS.values() for class_name, _ in adapter.subclasses)
+    raise UsageError(f"'{name}' is a class; give a function, or a subclass of one of {known}")
+
+
+def _find(name: str, options: dict[str, Any]) -> tuple[Loop, Adapter | None]:
     adapter = ADAPTERS.get(name)
+    if name == "oracle":
+        return importlib.import_module("isoloss.models.oracle").answer, None
     if adapter is None:
-        loop = _import_function(name)
-    else:
-        _require(("torch", *adapter.packages))
-        loop = importlib.import_module(f"isoloss.adapters.{adapter.module}").train
-    variants = {declaration.variant: declaration for declaration in declarations_of(loop)}
+        _require(["torch"])
+        found = files.load(name) if ":" in name else _plugins()[name].load()
+        if isinstance(found, type):
+            adapter = _adapter_of_class(found, name, options)
+        else:
+            try:
+                inspect.signature(found).bind("case")
+            except TypeError:
+                function = name.rpartition(":")[2]
+                raise UsageError(f"'{name}' must take the case as its one argument: def {function}(case)") from None
+            return found, None
+    _require(("torch", *adapter.packages))
+    return importlib.import_module(f"isoloss.adapters.{adapter.module}").train, adapter
+
+
+def _configured(declaration: Declaration, options: dict[str, Any]) -> Declaration | None:
+    declaration = dataclasses.replace(declaration, options=declaration.options | options)
+    changes = declaration.configure(dict(declaration.options)) if declaration.configure else {}
+    return None if changes is None else dataclasses.replace(declaration, **changes)
+
+
+def _import(request: dict[str, Any]) -> Subject:
+    name, options = request["subject"], _parse_options(request.get("options", []))
+    loop, adapter = _find(name, options)
+    declarations = declarations_of(loop)
+    if options and adapter and not any(each.configure for each in declarations):
+        raise UsageError(f"--option: {name} takes none")
+    configured = (_configured(each, options) for each in declarations)
+    variants = {each.variant: each for each in configured if each is not None}
+    if not variants:
+        raise UsageError(f"--option: no variant of {name} fits these options")
+
     if any(declaration.model == "hf" for declaration in variants.values()):
         _require(["transformers"])
         importlib.import_module("isoloss.hf_model")
@@ -132,7 +161,7 @@ def _import(name: str) -> Subject:
     if name != "engine":
         importlib.import_module("torch._dynamo")  # Every rank's first optimizer would spend seconds on this.
     packages = ("torch", *adapter.packages) if adapter else [each for each in _FRAMEWORKS if each in sys.modules]
-    return Subject(loop, variants, _versions(packages), is_adapter=adapter is not None)
+    return Subject(loop, variants, _versions(packages), is_adapter=adapter is not None, models=request.get("models"))
 
 
 def _on_gpus(subject: Subject, max_world: int) -> Subject:
@@ -154,11 +183,13 @@ def load(request: dict[str, Any]) -> Subject:
     try:
         if request["device"] == "cuda":
             os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-            return _on_gpus(_import(request["subject"]), request["max_world"])
+            return _on_gpus(_import(request), request["max_world"])
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        return _import(request["subject"])
+        return _import(request)
     except LoadError:
         raise
+    except UsageError as error:
+        raise LoadError("usage", str(error)) from None
     except ModuleNotFoundError as error:
         remedy = f"install it for {sys.executable}, or give --python another environment"
         raise LoadError("error", f"{error}; {remedy}") from None

@@ -1,5 +1,6 @@
 """The life of one forked rank: join the group, then run cases until told to stop."""
 
+import contextlib
 import ctypes
 import datetime
 import faulthandler
@@ -31,6 +32,9 @@ _MOST_CASES = 1000
 
 def _join(rank: int, world_size: int, folder: Path, device: str) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # With more ranks than cores, Gloo's polling thread would preempt the holder of a lock and then spin on that lock.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, os.open(stack_file(folder, rank), os.O_WRONLY | os.O_CREAT), all_threads=False)
     os.environ.update(
@@ -67,7 +71,9 @@ def _is_setup_problem(error: BaseException, subject: Subject) -> bool:
 
 def _run(subject: Subject, request: dict[str, Any], rank: int, folder: Path) -> dict[str, Any]:
     device = f"cuda:{rank}" if subject.device == "cuda" else "cpu"
-    case = Case(request, subject.variants[request["variant"]], rank, folder / "case", device)
+    case = Case(
+        request | {"models": subject.models}, subject.variants[request["variant"]], rank, folder / "case", device
+    )
     random.seed(0)
     torch.default_generator.manual_seed(0)
     try:

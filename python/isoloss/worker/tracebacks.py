@@ -13,7 +13,9 @@ def clipped(text: str) -> str:
 
 def one_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    text = f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    cause = error.__cause__
+    return f"{text} (from {one_line(cause)})" if cause and not cause.__cause__ else text
 
 
 def subject_traceback(error: BaseException) -> str:
