@@ -1,11 +1,11 @@
 """Puts a case's weights into a model, and reads them back however the model has been wrapped or sharded since."""
 
-import sys
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
+from isoloss import shards
 from isoloss.errors import SetupError
 
 # Wrappers rename parameters and sharding replaces them, but the modules that own them stay, so these carry the names.
@@ -41,14 +41,6 @@ def _parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, getattr(module, local)
 
 
-def _whole(parameter: Tensor) -> Tensor:
-    dtensors = sys.modules.get("torch.distributed.tensor")
-    if dtensors is not None and isinstance(parameter, dtensors.DTensor):
-        whole: Tensor = parameter.full_tensor()
-        return whole
-    return parameter
-
-
 def read(model: nn.Module) -> dict[str, str]:
     """Gathers sharded parameters, so every rank must call it."""
     if not isinstance(model, nn.Module):
@@ -57,7 +49,7 @@ def read(model: nn.Module) -> dict[str, str]:
     with torch.no_grad():
         for name, parameter in _parameters(model):
             if name not in weights:
-                weights[name] = encode(_whole(parameter))
+                weights[name] = encode(shards.whole(parameter))
     if not weights:
         raise SetupError("case.report: the model must be the one from case.model(), wrapped or sharded as you like")
     return weights

@@ -8,7 +8,13 @@ if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
 
 import deepspeed
 
-__all__ = ["deepspeed"]
+__all__ = ["FP16_NOTES", "deepspeed"]
 
 # On a CPU the first engine would spend over a minute compiling this optional all-reduce. Gloo's serves instead.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+# DeepSpeed refuses fp16 on a CPU that has no instructions for it, though PyTorch computes it there too.
+FP16_NOTES: tuple[str, ...] = ()
+if deepspeed.get_accelerator().device_name() == "cpu":
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    FP16_NOTES = ("DeepSpeed's is_fp16_supported is overridden, so that fp16 runs on any CPU",)
