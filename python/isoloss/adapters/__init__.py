@@ -15,7 +15,21 @@ class Adapter:
 ADAPTERS = {
     "engine": Adapter("engine", "isoloss's own reference engine"),
     "ddp": Adapter("ddp", "PyTorch DistributedDataParallel"),
-    "hf-trainer": Adapter("hf_trainer", "Hugging Face Trainer", ("transformers", "accelerate")),
+    "fsdp2": Adapter("fsdp2", "PyTorch fully_shard"),
+    "hf-trainer": Adapter(
+        "hf_trainer", "Hugging Face Trainer", ("transformers", "accelerate"), (("Trainer", "trainer"),)
+    ),
+    "trl-sft": Adapter(
+        "trl_sft", "TRL SFTTrainer", ("trl", "transformers", "accelerate"), (("SFTTrainer", "trainer"),)
+    ),
+    "deepspeed": Adapter("deepspeed_zero", "DeepSpeed, ZeRO stages 0 to 3", ("deepspeed",)),
+    "accelerate": Adapter("accelerate_loop", "Hugging Face Accelerate", ("accelerate",)),
+    "lightning": Adapter(
+        "lightning_trainer", "Lightning Trainer", ("lightning", "pytorch_lightning"), (("LightningModule", "module"),)
+    ),
+    "hf-trainer-deepspeed": Adapter(
+        "hf_trainer_deepspeed", "Hugging Face Trainer on DeepSpeed", ("transformers", "accelerate", "deepspeed")
+    ),
     "torch-pipelining": Adapter("torch_pipelining", "PyTorch pipelining, manual and traced"),
     "deepspeed-pipeline": Adapter("deepspeed_pipeline", "DeepSpeed pipeline parallelism", ("deepspeed",)),
 }

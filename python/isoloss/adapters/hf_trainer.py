@@ -1,57 +1,41 @@
 """Hugging Face Trainer, with the real LlamaForCausalLM and its own loss."""
 
-import inspect
+import functools
 from typing import Any
 
-import torch
-import transformers
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
 import isoloss
+from isoloss.adapters.trainer_collator import collator_of
+from isoloss.adapters.trainer_options import FEATURES, LACKS, configured
+from isoloss.adapters.trainer_run import RESOLUTION, run, trainer_class, training_arguments
 
-CAN_CHOOSE_SAMPLER = "train_sampling_strategy" in inspect.signature(TrainingArguments).parameters
-# Releases before 5 round the loss before anybody sees it.
-RESOLUTION = 1e-4 if int(transformers.__version__.split(".")[0]) < 5 else 0.0
-
-
-class Report(TrainerCallback):
-    def __init__(self, case: isoloss.Case) -> None:
-        self.case = case
-
-    def on_log(self, *_: Any, logs: dict[str, float], model: torch.nn.Module, **__: Any) -> None:
-        if "loss" in logs:
-            self.case.report(logs["loss"], model)
+TRAINING = tuple(feature for feature in FEATURES if feature != "resume")
 
 
-class InOrder(Trainer):
-    def _get_train_sampler(self, *_: Any) -> torch.utils.data.Sampler[int]:
-        return torch.utils.data.SequentialSampler(self.train_dataset)
+def build(case: isoloss.Case, **more: Any) -> Any:
+    trainer = trainer_class(case, Trainer)
+    kind = Seq2SeqTrainingArguments if issubclass(trainer, Seq2SeqTrainer) else TrainingArguments
+    if case.has_unused_parameters:
+        more["ddp_find_unused_parameters"] = True
+    model = case.model()  # Before the arguments, under which ZeRO-3 would shard it as it is built.
+    arguments = training_arguments(case, kind, **more)
+    return trainer(model=model, args=arguments, train_dataset=case.samples(), data_collator=collator_of(case, model))
 
 
-@isoloss.subject(model="hf", uniform_rows=True, loss_resolution=RESOLUTION)
+def configure(features: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
+    lacks = LACKS | {"resume": "resuming is checked apart: pass --variant resume --suite state"}
+    return configured(options, Trainer, TrainingArguments, features, lacks)
+
+
+declare = functools.partial(
+    isoloss.subject, model="hf", uniform_rows=True, loss_resolution=RESOLUTION, dtypes=("fp32", "bf16")
+)
+
+
+# Resuming and evaluation have faults in releases whose training steps are right; docs/findings.md lists them.
+@declare(variant="training", cases=4, configure=functools.partial(configure, TRAINING))
+@declare(variant="resume", default=False, configure=functools.partial(configure, ("momentum", "schedule", "resume")))
+@declare(variant="evaluation", default=False, configure=functools.partial(configure, ("evaluation",)))
 def train(case: isoloss.Case) -> None:
-    arguments = TrainingArguments(
-        output_dir=str(case.folder),
-        use_cpu=case.device.type == "cpu",
-        per_device_train_batch_size=case.micro_batch_size,
-        gradient_accumulation_steps=case.accumulation_steps,
-        num_train_epochs=1,
-        optim="sgd",
-        learning_rate=case.lr,
-        lr_scheduler_type="constant",
-        max_grad_norm=0,  # Clipping would hide a gradient of the wrong size,
-        logging_nan_inf_filter=False,  # and this filter a NaN.
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        **({"train_sampling_strategy": "sequential"} if CAN_CHOOSE_SAMPLER else {}),
-    )
-    if arguments.world_size != case.world_size:
-        raise isoloss.SetupError(f"Trainer sees {arguments.world_size} of the {case.world_size} ranks")
-    model = case.model()
-    case.expect_inputs(model)
-    trainer = (Trainer if CAN_CHOOSE_SAMPLER else InOrder)(
-        model=model, args=arguments, train_dataset=case.samples(), data_collator=case.collate, callbacks=[Report(case)]
-    )
-    trainer.train()
+    run(case, build)

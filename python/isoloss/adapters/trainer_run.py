@@ -1,0 +1,143 @@
+"""Runs a case on Hugging Face Trainer or a subclass. Its three adapters differ in how they build the trainer."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from transformers import TrainerCallback
+
+import isoloss
+
+# Releases before 5 round the training loss before anybody sees it.
+RESOLUTION = 1e-4 if int(transformers.__version__.split(".")[0]) < 5 else 0.0
+
+FactorOf = Callable[[Any], float]  # Reads the fp16 factor from the wrapped model.
+
+
+class Report(TrainerCallback):
+    def __init__(self, case: isoloss.Case, trainer: Any, factor_of: FactorOf | None) -> None:
+        self.case = case
+        self.factor_of = factor_of
+        self.trainer = trainer
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.trainer.model_wrapped.register_forward_hook(self.after_forward)
+
+    def after_forward(self, _module: torch.nn.Module, _inputs: object, output: object) -> None:
+        if isinstance(output, torch.Tensor):
+            raise isoloss.Unsupported("Trainer's manual asks for a model that returns a tuple or a dict")
+        self.case.report_forward(output)
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if "loss" in logs:
+            model = self.trainer.model_wrapped
+            scale = self.factor_of(model) if self.factor_of and self.case.loss_scale else None
+            self.case.report(logs["loss"], model, scale=scale)
+
+    def on_save(self, _arguments: Any, _state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop = True
+
+    def on_step_end(self, _arguments: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save = state.global_step == self.case.resume_after
+
+
+@contextlib.contextmanager
+def setting_up() -> Iterator[None]:
+    """What goes wrong before the first batch says nothing about the loss."""
+    try:
+        yield
+    except (isoloss.SetupError, isoloss.Unsupported):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
+        raise isoloss.SetupError(
+            f"building the trainer raised {cause} (with transformers {transformers.__version__})"
+        ) from error
+
+
+def training_arguments(case: isoloss.Case, kind: Any, **more: Any) -> Any:
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # Releases before 5 leave the last case's here.
+    if "train_sampling_strategy" in inspect.signature(kind).parameters:
+        more["train_sampling_strategy"] = "sequential"
+    batch_size = case.micro_batch_size
+    arguments = kind(
+        output_dir=str(case.folder),
+        use_cpu=case.device.type == "cpu",
+        per_device_train_batch_size=batch_size,
+        per_device_eval_batch_size=batch_size,
+        gradient_accumulation_steps=case.accumulation_steps,
+        num_train_epochs=1,
+        learning_rate=case.lr,
+        bf16=case.dtype == torch.bfloat16,
+        fp16=case.dtype == torch.float16,
+        max_grad_norm=case.max_grad_norm or 0,  # The default clipping would hide a gradient of the wrong size,
+        logging_nan_inf_filter=False,  # and this filter a NaN.
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **(more | case.options["arguments"]),
+    )
+    if arguments.world_size != case.world_size:
+        raise isoloss.SetupError(f"Trainer sees {arguments.world_size} of the {case.world_size} ranks")
+    return arguments
+
+
+def trainer_class(case: isoloss.Case, default: Any) -> Any:
+    """The user's subclass or the default, with the case's optimizer, schedule and sample order."""
+    base: Any = isoloss.load(case.options["trainer"]) if case.options["trainer"] else default
+
+    class PlainSgd(base):
+        optimizer: Any
+        lr_scheduler: Any
+
+        def create_optimizer(self, *_: Any, **__: Any) -> Any:
+            if self.optimizer is None:
+                self.optimizer = torch.optim.SGD(self.model.parameters(), lr=case.lr, momentum=case.momentum)
+            return self.optimizer
+
+        def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+            if self.lr_scheduler is None:
+                self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
+                    optimizer or self.optimizer, lambda step: case.lr_decay**step
+                )
+            return self.lr_scheduler
+
+        def _get_train_sampler(self, *_: Any, **__: Any) -> Any:
+            return torch.utils.data.SequentialSampler(self.train_dataset)
+
+    return PlainSgd
+
+
+def expect_order(case: isoloss.Case, trainer: Any) -> None:
+    """Checks samples as they reach the collator, which may pad or pack them as it likes."""
+    collate, probe = trainer.data_collator, torch.nn.Identity()
+    case.expect_inputs(probe)
+
+    def checked(samples: list[Any]) -> Any:
+        probe(case.collate(samples)["input_ids"])
+        return collate(samples)
+
+    trainer.data_collator = checked
+
+
+def run(case: isoloss.Case, build: Callable[[isoloss.Case], Any], factor_of: FactorOf | None = None) -> None:
+    with setting_up():
+        trainer = build(case)
+    if case.evaluating:
+        case.report(trainer.evaluate(trainer.train_dataset)["eval_loss"], trainer.model_wrapped)
+        return
+    expect_order(case, trainer)
+    trainer.add_callback(Report(case, trainer, factor_of))
+    trainer.train()
+    if case.resume_after:
+        dist.barrier()  # A new job would start only once every rank has saved.
+        with setting_up():
+            trainer = build(case)
+        trainer.add_callback(Report(case, trainer, factor_of))
+        trainer.train(resume_from_checkpoint=True)
