@@ -1,6 +1,7 @@
 """DistributedDataParallel, with losses summed and divided by the step's count over all ranks."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,14 +18,17 @@ def over_ranks(values: list[Tensor]) -> Tensor:
     return total
 
 
-def build(case: isoloss.Case) -> dict[str, Any]:
-    model = DistributedDataParallel(case.model(), find_unused_parameters=case.has_unused_parameters)
+def parts_for(case: isoloss.Case, model: torch.nn.Module) -> dict[str, Any]:
     optimizer = torch.optim.SGD(model.parameters(), lr=case.lr, momentum=case.momentum)
     scaler = torch.amp.GradScaler(
         case.device.type, case.loss_scale or 1, growth_interval=case.growth_interval or 1, enabled=bool(case.loss_scale)
     )
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, case.lr_decay)
     return {"model": model, "optimizer": optimizer, "scaler": scaler, "schedule": schedule}
+
+
+def build(case: isoloss.Case) -> dict[str, Any]:
+    return parts_for(case, DistributedDataParallel(case.model(), find_unused_parameters=case.has_unused_parameters))
 
 
 def losses(case: isoloss.Case, model: torch.nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -35,17 +39,23 @@ def losses(case: isoloss.Case, model: torch.nn.Module, batch: dict[str, Tensor])
 
 
 def step(
-    case: isoloss.Case, window: list[dict[str, Tensor]], model: Any, optimizer: Any, scaler: Any, schedule: Any
+    case: isoloss.Case,
+    window: list[dict[str, Tensor]],
+    no_sync: Callable[[Any], Any],
+    model: Any,
+    optimizer: Any,
+    scaler: Any,
+    schedule: Any,
 ) -> None:
     totals = {name: over_ranks([case.counts(batch)[name] for batch in window]) for name in case.terms}
     logged: dict[str, list[Tensor]] = {name: [] for name in case.terms}
     for batch in window:
-        with contextlib.nullcontext() if batch is window[-1] else model.no_sync():
+        with contextlib.nullcontext() if batch is window[-1] else no_sync(model):
             shares = {
                 name: mean * case.counts(batch)[name] / totals[name]
                 for name, mean in losses(case, model, batch).items()
             }
-            # DDP averages the ranks' gradients.
+            # The ranks' gradients are averaged.
             scaler.scale(case.world_size * case.total(shares)).backward()
         for name, share in shares.items():
             logged[name].append(share.detach())
@@ -82,7 +92,7 @@ def train(case: isoloss.Case) -> None:
         return evaluate(case)
     parts = build(case)
     for done, window in enumerate(case.windows(), start=1):
-        step(case, window, **parts)
+        step(case, window, DistributedDataParallel.no_sync, **parts)
         if done == case.resume_after:
             file = case.folder / f"rank-{case.rank}.pt"
             torch.save({name: part.state_dict() for name, part in parts.items()}, file)

@@ -1,0 +1,114 @@
+"""DeepSpeed's engine, at each ZeRO stage and in each dtype: forward, backward and step for every micro-batch."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import isoloss
+from isoloss.adapters.deepspeed_options import STAGES, configure
+from isoloss.adapters.deepspeed_setup import FP16_NOTES, deepspeed
+
+
+def fp16_config(case: isoloss.Case) -> dict[str, Any]:
+    if case.growth_interval:
+        return {
+            "enabled": True,
+            "initial_scale_power": round(math.log2(case.loss_scale or 1)),
+            "loss_scale_window": max(case.growth_interval - 1, 1),  # It opens after the first clean step.
+            "hysteresis": 1,
+        }
+    return {"enabled": case.dtype == torch.float16, "loss_scale": case.loss_scale or 1}
+
+
+def build(case: isoloss.Case) -> Any:
+    model = case.model()
+    config = case.options["config"] | {
+        "train_micro_batch_size_per_gpu": 1,  # DeepSpeed only counts samples with it.
+        "gradient_accumulation_steps": case.accumulation_steps,
+        "gradient_clipping": case.max_grad_norm or 0.0,
+        "zero_allow_untested_optimizer": True,
+        "bf16": case.options["config"].get("bf16", {}) | {"enabled": case.dtype == torch.bfloat16},
+        "fp16": fp16_config(case),
+    }
+    optimizer = torch.optim.SGD(model.parameters(), lr=case.lr, momentum=case.momentum)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, case.lr_decay)
+    try:
+        engine = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=schedule, config=config)[0]
+    except Exception as error:
+        raise isoloss.SetupError(f"DeepSpeed {deepspeed.__version__} refused its config: {error}") from error
+    if engine.dp_world_size != case.world_size:
+        raise isoloss.SetupError(f"DeepSpeed uses {engine.dp_world_size} replicas, but the case has {case.world_size}")
+    return engine
+
+
+def factor(optimizer: Any) -> Any:
+    """At stage 0, recent releases keep the fp16 factor in an object of its own."""
+    return getattr(optimizer, "loss_scale_config", optimizer).cur_scale
+
+
+def step(case: isoloss.Case, window: list[dict[str, Tensor]], engine: Any) -> None:
+    is_short = len(window) < case.accumulation_steps
+    if is_short:
+        engine.set_train_batch_size(len(window) * case.world_size)
+    logged = []
+    for batch in window:
+        if is_short:  # DeepSpeed finds the boundary from its count of all micro-batches so far.
+            engine.set_gradient_accumulation_boundary(batch is window[-1])
+        output = engine(batch["input_ids"], batch["attention_mask"], batch["labels"])
+        case.report_forward(output)
+        means = case.losses(output, batch)
+        engine.backward(case.total(means))
+        engine.step()
+        logged.append(torch.stack([means[name].detach() for name in case.terms]))
+    total = torch.stack(logged).mean(0)
+    dist.all_reduce(total)
+    terms = dict(zip(case.terms, total / case.world_size, strict=True))
+    case.report(case.total(terms), engine, terms=terms, scale=factor(engine.optimizer) if case.loss_scale else None)
+
+
+def train(case: isoloss.Case) -> None:
+    engine = build(case)
+    clean_steps = 0
+    for done, window in enumerate(case.windows(), start=1):
+        step(case, window, engine)
+        clean_steps = clean_steps + 1 if engine.was_step_applied() else 0
+        if case.growth_interval and clean_steps == 2 * case.growth_interval - 1:
+            raise isoloss.Unsupported("no setting makes DeepSpeed grow its fp16 factor at the steps of this case")
+        if done == case.resume_after:
+            engine.save_checkpoint(case.folder)
+            engine.destroy()
+            engine = build(case)
+            engine.load_checkpoint(case.folder)
+    engine.destroy()
+
+
+# A 16-bit case's model is a lookup table, so what depends on the model's outputs is left to fp32.
+FEATURES = {
+    "fp32": "output-forms two-heads unused-output unused-parameter clipping momentum schedule resume",
+    "bf16": "clipping momentum schedule resume",
+    "fp16": "static-scale dynamic-scale clipping momentum schedule",
+}
+LACKS = {
+    "pipeline": "the subject deepspeed-pipeline checks it",
+    "scale-loss": "DeepSpeed's scale() applies the fp16 factor; it has no call for a micro-batch's share",
+    "resume": "its fp16 cases grow the factor at steps that DeepSpeed cannot be set to; the other variants check it",
+    "evaluation": "DeepSpeed has no evaluation loop",
+    **dict.fromkeys(("output-forms", "two-heads", "unused-output", "unused-parameter"), "the fp32 variants check it"),
+    **dict.fromkeys(("static-scale", "dynamic-scale"), "the fp16 variants check it"),
+}
+
+for stage in reversed(STAGES):
+    for dtype in reversed(FEATURES):
+        isoloss.subject(
+            variant=f"zero{stage}-{dtype}",
+            reduction="batch-mean",
+            dtypes=dtype,
+            features=FEATURES[dtype],
+            lacks=LACKS,
+            cases=2,
+            configure=functools.partial(configure, stage, dtype, FP16_NOTES if dtype == "fp16" else ()),
+        )(train)
