@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from isoloss import objectives, outputs, weights
 from isoloss.declaration import Declaration
-from isoloss.errors import SetupError
+from isoloss.errors import SetupError, Unsupported
 from isoloss.model import CaseModel, Config
+from isoloss.models import prepared
 from isoloss.stages import Pipeline
 
 Sample = dict[str, list[Any]]
@@ -39,6 +40,9 @@ class Case:
     ) -> None:
         self._request = request
         self._case = request["case"]
+        self._own_model = prepared.find(request["models"]) if request.get("models") and "task" not in request else None
+        if self._own_model:
+            self._case = self._case | {"steps": self._own_model.translate(self._case["steps"])}
         self._declaration = declaration
         self._reported: list[dict[str, Any]] = []
         self.variant = declaration.variant
@@ -64,6 +68,7 @@ class Case:
 
         model = self._case["model"]
         self.has_unused_parameters: bool = model["rare_parameter"] or (model["value_head"] and len(self.terms) == 1)
+        self.has_unused_parameters |= self._own_model is not None
         self._watches_outputs = model["returns"] != "logits" or self.objective == "two-heads"
         self._values: dict[str, list[float | str | None]] = {}
         self._texts: dict[str, str] = {}
@@ -77,6 +82,10 @@ class Case:
 
     def model(self) -> nn.Module:
         """A new model with the case's initial weights."""
+        if self._own_model:
+            if self._own_model.sample_size and self.max_grad_norm:
+                raise Unsupported("the model is too large to send its whole gradient, whose norm clipping needs")
+            return self._own_model.model().to(self.device)
         config = Config(**{field.name: self._case["model"][field.name] for field in dataclasses.fields(Config)})
         if self._declaration.model == "hf":
             from isoloss.hf_model import llama
@@ -133,7 +142,8 @@ class Case:
             padded = torch.stack(
                 [F.pad(row, (0, width - len(row)), value=-100 if key == "labels" else 0) for row in rows]
             )
-            batch[key] = (padded.bool() if key.endswith("_mask") else padded).to(self.device)
+            # A user's model expects a tokenizer's mask, of integers.
+            batch[key] = (padded.bool() if key.endswith("_mask") and not self._own_model else padded).to(self.device)
         return batch
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
@@ -184,9 +194,8 @@ class Case:
         self._values |= {f"term/{name}": [_number(mean)] for name, mean in (terms or {}).items()}
         self._values["scale"] = [_number(scale)]
         values = {name: [each for each in numbers if each is not None] for name, numbers in self._values.items()}
-        self._reported.append(
-            {"loss": _number(loss), "weights": weights.read(model), "values": values, "texts": self._texts}
-        )
+        held = weights.read(model, self._own_model.sample_size if self._own_model else None)
+        self._reported.append({"loss": _number(loss), "weights": held, "values": values, "texts": self._texts})
         self._values, self._texts = {}, {}
 
     def _count_forward(self) -> None:

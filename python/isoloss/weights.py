@@ -10,13 +10,17 @@ from isoloss.errors import SetupError
 
 # Wrappers rename parameters and sharding replaces them, but the modules that own them stay, so these carry the names.
 _NAMES = "_isoloss_names"
+# It spreads a sample over all rows and columns, and takes no value twice.
+_PRIME_STRIDE = 2_654_435_761
 
 
 def decode(text: str) -> Tensor:
     return torch.frombuffer(bytearray.fromhex(text), dtype=torch.float32)
 
 
-def encode(tensor: Tensor) -> str:
+def encode(tensor: Tensor, sample_size: int | None = None) -> str:
+    if sample_size and tensor.numel() > sample_size:
+        tensor = tensor.detach().flatten()[torch.arange(sample_size) * _PRIME_STRIDE % tensor.numel()]
     buffer = bytearray(4 * tensor.numel())
     if buffer:
         torch.frombuffer(buffer, dtype=torch.float32).copy_(tensor.detach().flatten())
@@ -24,11 +28,16 @@ def encode(tensor: Tensor) -> str:
 
 
 def load(model: nn.Module, weights: dict[str, str]) -> None:
-    # A tied parameter goes by the first of its names.
-    names = {parameter: name for name, parameter in model.named_parameters()}
     with torch.no_grad():
-        for parameter, name in names.items():
-            parameter.copy_(decode(weights[name]).view_as(parameter))
+        for name, parameter in model.named_parameters():
+            if parameter.numel():
+                parameter.copy_(decode(weights[name]).view_as(parameter))
+    mark(model)
+
+
+def mark(model: nn.Module) -> None:
+    """Lets `read` find the parameters later. A tied one goes by the first of its names."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
     for module in model.modules():
         setattr(
             module, _NAMES, {local: names[parameter] for local, parameter in module.named_parameters(recurse=False)}
@@ -41,7 +50,7 @@ def _parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, getattr(module, local)
 
 
-def read(model: nn.Module) -> dict[str, str]:
+def read(model: nn.Module, sample_size: int | None = None) -> dict[str, str]:
     """Gathers sharded parameters, so every rank must call it."""
     if not isinstance(model, nn.Module):
         raise SetupError(f"case.report: the model must be an nn.Module, but is a {type(model).__name__}")
@@ -49,7 +58,7 @@ def read(model: nn.Module) -> dict[str, str]:
     with torch.no_grad():
         for name, parameter in _parameters(model):
             if name not in weights:
-                weights[name] = encode(shards.whole(parameter))
+                weights[name] = encode(shards.whole(parameter), sample_size)
     if not weights:
         raise SetupError("case.report: the model must be the one from case.model(), wrapped or sharded as you like")
     return weights

@@ -188,6 +188,10 @@ class Groups:
         return outcome
 
     def _start(self, world_size: int) -> Group | None:
+        if self.subject.models and (
+            model := importlib.import_module("isoloss.models.prepared").find(self.subject.models)
+        ):
+            model.builder()  # Its class is imported here once, and not in each rank.
         group = Group(self.subject, world_size, self.scratch, self.runner)
         replies, _ = group.collect(_START_SECONDS)
         if [reply["status"] for reply in replies.values()] == ["ok"] * world_size:

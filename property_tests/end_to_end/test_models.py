@@ -1,0 +1,190 @@
+import json
+import textwrap
+
+import pytest
+import torch
+
+from isoloss.errors import SetupError, Unsupported
+from isoloss.models import oracle, prepared
+
+QUICK = ("--cases", 1, "--shrink-time", 0, "--max-world", 2)
+SPLITS = ("--property", "accumulation/equal-tokens-*", "--property", "accumulation/uneven-tokens-*")
+
+MODELS = """
+import torch
+from torch import nn
+
+class Bigram(nn.Module):
+    def __init__(self, vocab_size=20, width=8, change=lambda hidden: hidden):
+        super().__init__()
+        self.vocab_size, self.change = vocab_size, change
+        self.embed, self.dropout = nn.Embedding(vocab_size, width), nn.Dropout(0.5)
+        self.head, self.unused = nn.Linear(width, vocab_size), nn.Linear(2, 2)
+
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        return self.head(self.change(self.dropout(self.embed(input_ids))))
+
+def small(): return Bigram()
+def large(): return Bigram(3000, 64)
+def noisy(): return Bigram(change=lambda hidden: hidden + torch.randn_like(hidden))
+def across_rows(): return Bigram(change=lambda hidden: hidden + 0.1 * len(hidden))
+def across_padding(): return Bigram(change=lambda hidden: hidden - hidden.mean(1, keepdim=True))
+def infinite(): return Bigram(change=lambda hidden: hidden / 0)
+def no_vocabulary(): return nn.Linear(2, 2)
+def no_module(): return 3
+def raises(): raise ValueError("no such checkpoint")
+"""
+
+MEAN_OF_MEANS = """
+import torch
+import isoloss
+
+@isoloss.subject(max_world=1)
+def train(case):
+    model = case.model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=case.lr)
+    for window in case.windows():
+        means = [case.losses(model(batch["input_ids"], batch["attention_mask"]), batch)["loss"] for batch in window]
+        loss = sum(means) / len(means)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        case.report(loss, model)
+"""
+
+
+@pytest.fixture
+def own(tmp_path):
+    (tmp_path / "own.py").write_text(MODELS)
+    return tmp_path / "own.py"
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    """The oracle's first task, without the seconds that starting a worker takes."""
+
+    def run(name, style="hf", real_weights=False, trust_remote_code=False):
+        models = {"folder": str(tmp_path), "real_weights": real_weights, "trust_remote_code": trust_remote_code}
+        oracle._prepare(str(name), models, style)
+        return prepared.find(models)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "shifts", "has_decoder"),
+    [
+        ("LlamaForCausalLM", True, False),
+        ("MixtralForCausalLM", True, False),
+        ("GPT2DoubleHeadsModel", True, False),
+        ("BertForMaskedLM", False, False),
+        ("BartForCausalLM", False, False),
+        ("T5ForConditionalGeneration", False, True),
+    ],
+)
+def test_each_kind_of_class_is_shrunk_and_its_convention_found(prepare, name, shifts, has_decoder):
+    left = prepare(name)
+    assert (left.inputs.shifts, bool(left.inputs.decoder), left.sample_size) == (shifts, has_decoder, None)
+    assert type(left.model()).__name__ == name
+    sample = left.inputs.translate({"input_ids": [1, 2], "labels": [1, 2], "attention_mask": [1, 1]})
+    assert [label != -100 for label in sample["labels"]] == [shifts, True]
+
+
+@pytest.mark.parametrize(
+    ("function", "style", "reason"),
+    [
+        ("noisy", "plain", "another result each time"),
+        ("across_rows", "plain", "other samples"),
+        ("across_padding", "plain", "padding after it"),
+        ("infinite", "plain", "not finite"),
+        ("small", "hf", "returns its own loss"),
+    ],
+)
+def test_a_model_without_a_trustworthy_reference_is_turned_down(prepare, own, function, style, reason):
+    with pytest.raises(Unsupported, match=reason):
+        prepare(f"{own}:{function}", style)
+
+
+def test_an_auxiliary_loss_is_turned_down(prepare, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral", "output_router_logits": True}))
+    with pytest.raises(Unsupported, match="not the mean cross-entropy"):
+        prepare(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [
+        ("RobertaForMaskLM", "give RobertaForMaskedLM"),
+        ("./nowhere", "no folder with a config.json"),
+        ("{own}", "write FILE.py:NAME"),
+        ("{own}:absent", "it defines: Bigram"),
+        ("{own}:no_module", "must return an nn.Module"),
+        ("{own}:no_vocabulary", "needs an attribute vocab_size"),
+        ("{own}:raises", "no such checkpoint"),
+    ],
+)
+def test_a_wrong_name_gets_its_remedy(prepare, own, name, remedy):
+    with pytest.raises(SetupError, match=remedy):
+        prepare(name.format(own=own), "plain")
+
+
+def test_a_folder_keeps_its_weights_only_when_asked(prepare, tmp_path):
+    saved = prepare("GPT2LMHeadModel").model()
+    saved.lm_head.weight.detach().mul_(0.5)
+    saved.save_pretrained(tmp_path / "saved")
+    assert torch.equal(prepare(tmp_path / "saved", real_weights=True).model().lm_head.weight, saved.lm_head.weight)
+    assert not torch.equal(prepare(tmp_path / "saved").model().lm_head.weight, saved.lm_head.weight)
+
+
+def test_remote_code_runs_only_when_asked(isoloss, prepare, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder, trace = tmp_path / "repository", tmp_path / "ran"
+    folder.mkdir()
+    classes = {"AutoConfig": "mine.MyConfig", "AutoModelForCausalLM": "mine.MyModel"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "mine", "auto_map": classes}))
+    source = f"""
+        from transformers import LlamaConfig, LlamaForCausalLM
+        open({str(trace)!r}, "w").close()
+        class MyConfig(LlamaConfig):
+            model_type = "mine"
+        class MyModel(LlamaForCausalLM):
+            config_class = MyConfig
+    """
+    (folder / "mine.py").write_text(textwrap.dedent(source))
+    with pytest.raises(SetupError, match="add --trust-remote-code"):
+        prepare(folder)
+    assert not trace.exists()
+    run = isoloss("check", "ddp", "--model", folder, "--trust-remote-code", "--property", "world/uneven-*", *QUICK)
+    assert run.verdicts() == {"pass"}
+    assert "MyModel" in run.out
+    assert trace.exists()
+
+
+def test_a_sampled_model_shows_a_mean_of_means_and_passes_a_right_loop(isoloss, own, tmp_path):
+    (tmp_path / "loop.py").write_text(MEAN_OF_MEANS)
+    run = isoloss("check", "loop.py:train", "ddp", "--model", f"{own}:large", *QUICK)
+    assert "values of each tensor compared" in run.out
+    verdicts = {(each["subject"], each["property"]): each["verdict"] for each in run.report["results"]}
+    assert {verdict for (subject, _), verdict in verdicts.items() if subject == "ddp"} == {"pass", "unsupported"}
+    for side in ("loss", "update"):
+        assert verdicts["ddp", f"world/uneven-tokens-{side}"] == "pass"
+        assert verdicts["loop.py:train", f"accumulation/equal-tokens-{side}"] == "pass"
+        assert verdicts["loop.py:train", f"accumulation/uneven-tokens-{side}"] == "fail"
+
+
+@pytest.fixture
+def transformers_5_17(environment):
+    return environment("transformers-5.17", "transformers==5.17.0", "accelerate==1.13.0")
+
+
+@pytest.mark.findings
+def test_trainer_5_17_multiplies_robertas_loss_by_the_accumulation_count(isoloss, transformers_5_17):
+    run = isoloss(
+        "check", "hf-trainer", "--model", "RobertaForMaskedLM", "--python", transformers_5_17, *SPLITS, *QUICK
+    )
+    assert run.status == 1
+    for side in ("loss", "update"):
+        result = run.results("fail")[f"accumulation/equal-tokens-{side}"]
+        steps = result["counterexample"]["case"]["accumulation_steps"]
+        assert steps > 1
+        assert result["observed"] == pytest.approx(steps * result["expected"], rel=1e-4)

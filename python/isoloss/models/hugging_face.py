@@ -1,0 +1,125 @@
+"""Finds a Hugging Face model by its class name, hub id or folder."""
+
+import copy
+import difflib
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import AutoConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto import modeling_auto
+
+from isoloss.errors import SetupError, Unsupported
+from isoloss.models.building import Builder
+from isoloss.models.shrinking import shrunk
+from isoloss.worker.tracebacks import one_line
+
+# Each maps a model type to a class name. A type that is in several is taken for the first.
+_KINDS = {
+    "AutoModelForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "AutoModelForMaskedLM": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+}
+_MOST_SHRUNK_VALUES = 30_000_000
+
+
+def architectures() -> list[str]:
+    names = {name for kind in _KINDS.values() for name in kind.values()}
+    return sorted(names | {name for name in dir(transformers) if name.endswith("DoubleHeadsModel")}, key=str.lower)
+
+
+def _by_class_name(name: str) -> tuple[Any, Any]:
+    known = architectures()
+    if name not in known:
+        close = " or ".join(difflib.get_close_matches(name, known, n=2)) or "one like LlamaForCausalLM"
+        raise SetupError(
+            f"transformers {transformers.__version__} has no language model class '{name}'; "
+            f"give {close}, a hub id, a folder or FILE.py:FUNCTION"
+        )
+    try:
+        model_class = getattr(transformers, name)
+        config = model_class.config_class()
+    except Exception as error:
+        raise Unsupported(f"it has no default configuration: {one_line(error)}") from error
+    is_causal = [name in kind.values() for kind in _KINDS.values()] == [False, False, True]
+    if is_causal and hasattr(config, "is_decoder") and not config.is_encoder_decoder:
+        config.is_decoder = True
+    return model_class, config
+
+
+def _by_repository(name: str, trust_remote_code: bool) -> tuple[Any, Any]:
+    if (Path(name).exists() or name.startswith((".", "/", "~"))) and not (Path(name) / "config.json").is_file():
+        raise SetupError(f"'{name}' is no folder with a config.json; give one that save_pretrained wrote")
+    needs_trust = SetupError(f"'{name}' needs the code in its repository; read it, then add --trust-remote-code")
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise needs_trust from error
+        raise SetupError(
+            f"cannot read the configuration of '{name}' ({one_line(error)}); check the hub id, or give a folder"
+        ) from error
+
+    remote = [reference for kind, reference in getattr(config, "auto_map", {}).items() if kind in _KINDS]
+    if remote and trust_remote_code:
+        return get_class_from_dynamic_module(remote[0], name), config
+    named = [each for each in config.architectures or () if each in architectures()]
+    named += [kind[config.model_type] for kind in _KINDS.values() if config.model_type in kind]
+    # A class of the same model type is not the repository's own.
+    if remote and not set(config.architectures or ()) & set(named):
+        raise needs_trust
+    if not named:
+        raise SetupError(f"'{name}' is a {config.model_type} model; give a causal, masked or seq2seq language model")
+    return getattr(transformers, named[0]), config
+
+
+def _from_config(model_class: Any, config: Any) -> nn.Module:
+    config = copy.deepcopy(config)
+    # The grouped kernel has no float64.
+    if hasattr(PreTrainedModel, "set_experts_implementation"):
+        config._experts_implementation = "eager"
+    model: nn.Module = model_class(config)
+    return model
+
+
+def _pretrained(model_class: Any, name: str, **keywords: Any) -> nn.Module:
+    model: nn.Module = model_class.from_pretrained(name, **keywords)
+    return model
+
+
+def _require_small(model_class: Any, config: Any) -> None:
+    with torch.device("meta"):
+        outline = _from_config(model_class, config)
+    size = sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers()))
+    if size > _MOST_SHRUNK_VALUES:
+        raise Unsupported(f"it could not be shrunk below {size:,} values")
+
+
+def _shrunk_builder(model_class: Any, config: Any) -> Builder:
+    _require_small(model_class, config)
+    return functools.partial(_from_config, model_class, config)
+
+
+def _pretrained_builder(model_class: Any, name: str, trust_remote_code: bool) -> Builder:
+    build = functools.partial(_pretrained, model_class, name, trust_remote_code=trust_remote_code)
+    try:
+        build()  # This downloads what the ranks will need.
+    except OSError as error:
+        raise SetupError(f"cannot load the weights of '{name}' ({one_line(error)}); drop --real-weights") from error
+    return functools.partial(build, local_files_only=True)
+
+
+def attempts(name: str, real_weights: bool, trust_remote_code: bool) -> list[Callable[[], Builder]]:
+    """Ways to get a builder of the model, to be tried in turn."""
+    is_class_name = name.isidentifier() and not name.islower() and not Path(name).exists()
+    if is_class_name and real_weights:
+        raise SetupError(f"the class {name} has no weights; give --real-weights a hub id or a folder")
+    model_class, config = _by_class_name(name) if is_class_name else _by_repository(name, trust_remote_code)
+    if real_weights:
+        return [functools.partial(_pretrained_builder, model_class, name, trust_remote_code)]
+    return [functools.partial(_shrunk_builder, model_class, small) for small in shrunk(config)]
