@@ -30,7 +30,9 @@ _MOST_SHRUNK_VALUES = 30_000_000
 
 def architectures() -> list[str]:
     names = {name for kind in _KINDS.values() for name in kind.values()}
-    return sorted(names | {name for name in dir(transformers) if name.endswith("DoubleHeadsModel")}, key=str.lower)
+    # Not dir(transformers), which takes half a second.
+    names |= {name for name in transformers.__all__ if name.endswith("DoubleHeadsModel")}
+    return sorted(names, key=str.lower)
 
 
 def _by_class_name(name: str) -> tuple[Any, Any]:

@@ -13,7 +13,8 @@ _HEADS = 2
 _HEAD = _WIDTH // _HEADS
 _MOST_LAYERS = 4
 
-_DEPTH = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?(layers?|blocks)|(en|de)coder_layers|depth")
+_DEPTH = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?(layers?|blocks)|(en|de)coder_layers|depth|.*_per_stack")
+_LAYER_NUMBERS = re.compile(r".*(_layers|layer_ids|layer_indices)")
 # The first pattern that matches a field's whole name gives its greatest value.
 _LIMITS = [
     (re.compile(pattern), limit)
@@ -27,7 +28,8 @@ _LIMITS = [
         (r".*heads?(_kv)?", _HEADS),
         (r"rotary_dim|attention_window|.*d_state|.*state_size|.*chunk_size|.*(time_step|dt)_rank", 8),
         (r".*(hidden|intermediate|embedding|embed|ffn|bottleneck|mlp|proj|projection|pooler_fc)_(size|dim).*", _WIDTH),
-        (r"d_(model|ff|inner|embed)|n_(embd|embed|inner)|dim|dff|dim_ff|emb_dim|.*lora_rank|.*_width", _WIDTH),
+        (r"d_(model|ff|inner|embed)|n_(embd|embed|inner)|dim|dff|dim_ff|emb_dim|.*_width", _WIDTH),
+        (r".*(lora_|adapter_|low)rank", _WIDTH),
     )
 ]
 
@@ -45,8 +47,8 @@ def _limited(name: str, value: Any) -> Any:
     return min(value, limit) if _is_count(value) else value
 
 
-def _cut_layers(fields: dict[str, Any]) -> None:
-    """Keeps one layer of each kind, so that a hybrid stays one."""
+def _cut_layers(fields: dict[str, Any], copies: int) -> None:
+    """Keeps so many layers of each kind that the configuration lists, so that a hybrid stays one."""
     depths = {name: value for name, value in fields.items() if _DEPTH.fullmatch(name) and _is_count(value)}
     per_layer = {
         name: value
@@ -55,8 +57,19 @@ def _cut_layers(fields: dict[str, Any]) -> None:
         and len(value) > 2
         and (len(value) in depths.values() or re.fullmatch(r"layers?_(block_)?types?", name))
     }
-    kinds = list(zip(*(each for each in per_layer.values() if isinstance(each[0], str)), strict=False))
-    kept = sorted({0, 1, *map(kinds.index, kinds)})[:_MOST_LAYERS]
+    numbered = {
+        name: value
+        for name, value in fields.items()
+        if isinstance(value, list) and _LAYER_NUMBERS.fullmatch(name) and name not in per_layer
+        if all(type(each) is int and each >= 0 for each in value)
+    }
+    traits = [each for each in per_layer.values() if isinstance(each[0], str)]
+    traits += [[index in each for index in range(max(depths.values(), default=0))] for each in numbered.values()]
+    kinds = list(zip(*traits, strict=False))
+    firsts = {index for index, kind in enumerate(kinds) if kinds[:index].count(kind) < copies}
+    kept = sorted({0, 1, *firsts})[: copies * _MOST_LAYERS]
+    for name, value in numbered.items():
+        fields[name] = [kept.index(index) for index in value if index in kept]
     for name, value in per_layer.items():
         fields[name] = type(value)(value[index] for index in kept if index < len(value))
     for name, depth in depths.items():
@@ -93,14 +106,14 @@ def _fill_gaps(fields: dict[str, Any]) -> None:
         fields["default_language"] = fields["languages"][0]
 
 
-def _shrink(config: Any, cut_layers: bool) -> None:
+def _shrink(config: Any, copies: int | None) -> None:
     fields = vars(config)
     fields.pop("quantization_config", None)
-    if cut_layers:
-        _cut_layers(fields)
+    if copies:
+        _cut_layers(fields, copies)
     for name, value in fields.items():
         if isinstance(value, PretrainedConfig):
-            _shrink(value, cut_layers)
+            _shrink(value, copies)
         elif re.fullmatch(r".*_token_(id|index)", name) and _is_count(value) and value >= _VOCABULARY:
             fields[name] = 0 if name == "pad_token_id" else _VOCABULARY - 1
         else:
@@ -110,8 +123,8 @@ def _shrink(config: Any, cut_layers: bool) -> None:
 
 
 def shrunk(config: Any) -> Iterator[Any]:
-    """Small forms of `config` to try in turn. Some architectures number their layers in ways that no cut survives."""
-    for cut_layers in (True, False):
+    """Small forms of `config` to try in turn. Some architectures tie layers of a kind, and some survive no cut."""
+    for copies in (1, 2, None):
         small = copy.deepcopy(config)
-        _shrink(small, cut_layers)
+        _shrink(small, copies)
         yield small
