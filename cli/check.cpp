@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <filesystem>
 #include <thread>
 
 #include "isoloss/conformance/scratch.h"
@@ -15,6 +14,7 @@
 #include "isoloss/reports/json.h"
 #include "isoloss/reports/terminal.h"
 #include "python.h"
+#include "side_files.h"
 #include "subjects.h"
 #include "usage_error.h"
 
@@ -23,7 +23,6 @@ namespace {
 
 using reports::Result;
 
-constexpr const char* kDefaultOut = "isoloss-out";
 constexpr const char* kEveryModel = "all";
 
 void validate(const CheckArguments& arguments) {
@@ -70,6 +69,7 @@ conformance::Settings for_sweep(conformance::Settings settings) {
   }
   settings.cases = settings.cases.value_or(1);
   settings.shrink_time = {};
+  settings.diagnose = false;
   return settings;
 }
 
@@ -80,8 +80,13 @@ class Check {
       : arguments_(arguments),
         is_sweep_(arguments.model == kEveryModel),
         settings_(is_sweep_ ? for_sweep(arguments.settings) : arguments.settings),
-        style_{reports::is_interactive(STDOUT_FILENO) && std::getenv("NO_COLOR") == nullptr, arguments.verbose},
-        report_{.seed = arguments.settings.seed, .environment = environment()} {}
+        style_{reports::is_interactive(STDOUT_FILENO) && std::getenv("NO_COLOR") == nullptr, arguments.verbose,
+               python_command(arguments.python)},
+        report_{.seed = arguments.settings.seed,
+                .environment = environment(),
+                .invocation = {arguments.python, arguments.device, arguments.options, arguments.real_weights,
+                               arguments.settings.timeout.count()}},
+        side_files_(arguments.out) {}
 
   reports::ExitStatus run() {
     std::optional<conformance::ModelSource> models;
@@ -114,7 +119,7 @@ class Check {
       info.notes = subject.loaded->notes;
       print(reports::subject_text(info, style_));
       for (const auto& variant : subject.loaded->variants) {
-        for (const std::string& model : is_sweep_ ? model_oracle_->architectures() : std::vector{arguments_.model}) {
+        for (const std::string& model : models_for(subject.name, *variant)) {
           const std::vector<Result> verdicts = model.empty() ? check_variant(subject.name, *variant, oracle_, settings_)
                                                              : check_model(info, *variant, model);
           print(is_sweep_ ? reports::model_row(verdicts, style_) : reports::verdicts_text(verdicts, style_));
@@ -126,13 +131,29 @@ class Check {
     }
     subject.worker->stop();
 
-    for (Result& result : results) result.subject = subject.name;
+    progress_.clear();
+    for (Result& result : results) {
+      result.subject = subject.name;
+      if (reports::is_finding(result.verdict)) side_files_.save_repro(result, info, report_.invocation);
+    }
     const bool went_wrong = reports::exit_status({.results = results}) != reports::kNothingUnexpected;
     if (!subject.worker->log().empty() && (went_wrong || !arguments_.out.empty())) {
-      info.log = save(reports::file_stem(subject.name) + ".log", subject.worker->log());
+      info.log = side_files_.save_log(subject.name, subject.worker->log());
     }
     report_.subjects.push_back(info);
     std::ranges::move(results, std::back_inserter(report_.results));
+  }
+
+  // The one empty name stands for the case model.
+  std::vector<std::string> models_for(const std::string& name, const conformance::Subject& variant) {
+    if (arguments_.replayed.empty()) return is_sweep_ ? model_oracle_->architectures() : std::vector{arguments_.model};
+    std::vector<std::string> models;
+    for (const Replayed& each : arguments_.replayed) {
+      if (each.subject == name && each.variant == variant.declaration().variant &&
+          std::ranges::count(models, each.model) == 0)
+        models.push_back(each.model);
+    }
+    return models;
   }
 
   std::vector<Result> unjudged(Result result) const {
@@ -145,13 +166,22 @@ class Check {
   }
 
   std::vector<Result> check_variant(const std::string& name, conformance::Subject& variant, conformance::Oracle& oracle,
-                                    const conformance::Settings& settings) {
+                                    conformance::Settings settings) {
     const std::string& label = variant.declaration().variant;
     const std::string title = label.empty() ? name : fmt::format("{} [{}]", name, label);
-    return conformance::check(variant, oracle, settings, [&](const std::string& suite, const std::string& detail) {
+    const auto show = [&](const std::string& suite, const std::string& detail) {
       progress_.show(fmt::format("checking {}: {}", title, suite),
                      settings.model ? settings.model->name + ": " + detail : detail);
-    });
+    };
+    if (arguments_.replayed.empty()) return conformance::check(variant, oracle, settings, show);
+    std::vector<conformance::Counterexample> counterexamples;
+    for (const Replayed& each : arguments_.replayed) {
+      if (each.subject != name || each.variant != label || each.model != (settings.model ? settings.model->name : ""))
+        continue;
+      counterexamples.push_back(each.counterexample);
+      if (!each.counterexample.c.evaluate) settings.reduction = each.counterexample.c.reduction;
+    }
+    return conformance::replay(variant, oracle, settings, counterexamples, show);
   }
 
   std::vector<Result> check_model(reports::SubjectInfo& info, conformance::Subject& variant, const std::string& model) {
@@ -181,25 +211,12 @@ class Check {
     return check_variant(info.name, variant, *model_oracle_, settings);
   }
 
-  // A side file that cannot be written must not cost the verdicts.
-  std::optional<std::string> save(const std::string& name, const std::string& text) {
-    const std::filesystem::path folder = arguments_.out.empty() ? kDefaultOut : arguments_.out;
-    try {
-      std::filesystem::create_directories(folder);
-      reports::write_file(folder / name, text);
-      return folder / name;
-    } catch (const std::system_error& error) {
-      progress_.clear();
-      fmt::print(stderr, "isoloss: {}; give --out another folder\n", error.what());
-      return std::nullopt;
-    }
-  }
-
   const CheckArguments& arguments_;
   bool is_sweep_;
   conformance::Settings settings_;
   reports::TextStyle style_;
   reports::Report report_;
+  SideFiles side_files_;
   reports::Progress progress_;
   conformance::ReferenceOracle oracle_;
   std::optional<conformance::Scratch> model_folder_;

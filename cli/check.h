@@ -8,6 +8,14 @@
 
 namespace isoloss::cli {
 
+// A counterexample from a report, and whose it is.
+struct Replayed {
+  std::string subject;
+  std::string variant;
+  std::string model;
+  conformance::Counterexample counterexample;
+};
+
 struct CheckArguments {
   std::vector<std::string> subjects;
   conformance::Settings settings;
@@ -21,6 +29,7 @@ struct CheckArguments {
   std::string json;
   std::string out;  // empty for the default, which is written only when something is wrong
   bool verbose = false;
+  std::vector<Replayed> replayed;  // in the place of drawn cases
 };
 
 reports::ExitStatus run_check(const CheckArguments& arguments);

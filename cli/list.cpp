@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "isoloss/conformance/diagnosis/catalogue.h"
 #include "isoloss/conformance/property.h"
 #include "isoloss/reports/words.h"
 #include "subjects.h"
@@ -24,6 +25,11 @@ void run_list(const std::string& python, bool verbose) {
     for (const conformance::Property& property : suite.properties) {
       text += fmt::format("    {:<36} {}\n", property.name, property.claim);
     }
+  }
+  text += "\nFaults\n";
+  for (const conformance::Fault& fault : conformance::all_faults()) {
+    text += fmt::format("  {:<22} {}\n", fault.id, fault.explanation);
+    if (verbose) text += fmt::format("  {:<22} Fix: {}\n", "", fault.fix);
   }
   fmt::print("{}", reports::printable(text));
 }

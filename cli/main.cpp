@@ -4,8 +4,10 @@
 #include <charconv>
 
 #include "check.h"
+#include "isoloss/reports/input.h"
 #include "isoloss/reports/words.h"
 #include "list.h"
+#include "replay.h"
 #include "usage_error.h"
 
 namespace isoloss::cli {
@@ -33,6 +35,21 @@ void add_python(CLI::App& app, std::string& python) {
   app.add_option("--python", python, "Interpreter or environment folder that has the framework")->type_name("PATH");
 }
 
+// Those that `check` and `replay` share.
+void add_run_options(CLI::App& app, CheckArguments& arguments) {
+  conformance::Settings& settings = arguments.settings;
+  add_number<double>(
+      app, "--timeout", 0.001, 1e6, [&](double limit) { settings.timeout = conformance::Seconds(limit); },
+      fmt::format("Time limit for one case (default: {:g})", settings.timeout.count()))
+      ->type_name("SECONDS");
+  app.add_flag("--trust-remote-code", arguments.trust_remote_code, "Run the code in the model's repository");
+  add_python(app, arguments.python);
+  app.add_option("--json", arguments.json, "Write the report to this file")->type_name("FILE");
+  app.add_option("--out", arguments.out, "Folder for repro scripts and worker logs (default: isoloss-out)")
+      ->type_name("DIR");
+  app.add_flag("-v,--verbose", arguments.verbose, "Print a line for each property");
+}
+
 void add_check_options(CLI::App& check, CheckArguments& arguments) {
   conformance::Settings& settings = arguments.settings;
   check.add_option("subject", arguments.subjects, "A name from `isoloss list`, or FILE.py:FUNCTION (default: engine)");
@@ -53,10 +70,6 @@ void add_check_options(CLI::App& check, CheckArguments& arguments) {
   add_number<int>(
       check, "--cases", 1, 100'000'000, [&](int cases) { settings.cases = cases; },
       "Cases drawn for each property (default: 6, or fewer for a slow subject)");
-  add_number<double>(
-      check, "--timeout", 0.001, 1e6, [&](double limit) { settings.timeout = conformance::Seconds(limit); },
-      fmt::format("Time limit for one case (default: {:g})", settings.timeout.count()))
-      ->type_name("SECONDS");
   add_number<double>(
       check, "--shrink-time", 0, 1e6, [&](double limit) { settings.shrink_time = conformance::Seconds(limit); },
       fmt::format("Time for shrinking one failure (default: {:g})", settings.shrink_time.count()))
@@ -86,14 +99,10 @@ void add_check_options(CLI::App& check, CheckArguments& arguments) {
       .add_flag("--real-weights", arguments.real_weights,
                 "Load the model whole, with its weights, instead of shrinking it")
       ->needs(model);
-  check.add_flag("--trust-remote-code", arguments.trust_remote_code, "Run the code in the model's repository")
-      ->needs(model);
-  add_python(check, arguments.python);
   check.add_option("--device", arguments.device, "Where the ranks run: cpu over Gloo, or cuda over NCCL")
       ->check(CLI::IsMember({"cpu", "cuda"}));
-  check.add_option("--json", arguments.json, "Write the report to this file")->type_name("FILE");
-  check.add_option("--out", arguments.out, "Folder for worker logs (default: isoloss-out)")->type_name("DIR");
-  check.add_flag("-v,--verbose", arguments.verbose, "Print a line for each property");
+  add_run_options(check, arguments);
+  check.get_option("--trust-remote-code")->needs(model);
 }
 
 int run(int argc, char** argv) {
@@ -104,7 +113,11 @@ int run(int argc, char** argv) {
   CheckArguments arguments;
   CLI::App& check = *app.add_subcommand("check", "Run the suites on frameworks or on your own loop");
   add_check_options(check, arguments);
-  CLI::App& list = *app.add_subcommand("list", "List subjects and suites");
+  std::string report;
+  CLI::App& replay = *app.add_subcommand("replay", "Run a report's counterexamples again");
+  replay.add_option("report", report, "A file that --json wrote")->required()->type_name("REPORT.json");
+  add_run_options(replay, arguments);
+  CLI::App& list = *app.add_subcommand("list", "List subjects, suites and faults");
   add_python(list, arguments.python);
   list.add_flag("-v,--verbose", arguments.verbose, "List each suite's properties too");
 
@@ -125,6 +138,7 @@ int run(int argc, char** argv) {
     }
     return run_check(arguments);
   }
+  if (replay) return run_replay(report, arguments, replay.count("--timeout") > 0);
   if (!list) throw UsageError("give a command, such as `isoloss check`; see `isoloss --help`");
   run_list(arguments.python, arguments.verbose);
   return reports::kNothingUnexpected;
@@ -142,6 +156,8 @@ int main(int argc, char** argv) {
   try {
     return isoloss::cli::run(argc, argv);
   } catch (const isoloss::cli::UsageError& error) {
+    return isoloss::cli::complain(error, isoloss::reports::kWrongUsage);
+  } catch (const isoloss::reports::InputError& error) {
     return isoloss::cli::complain(error, isoloss::reports::kWrongUsage);
   } catch (const std::exception& error) {
     return isoloss::cli::complain(error, isoloss::reports::kNotChecked);

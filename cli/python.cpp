@@ -49,4 +49,13 @@ std::vector<std::string> python_worker(const std::string& python) {
   return {interpreter(python), fs::path(from_launcher("ISOLOSS_PACKAGE")) / "worker" / "start.py"};
 }
 
+std::string python_command(const std::string& python) {
+  const fs::path path = interpreter(python);
+  const char* active = std::getenv("VIRTUAL_ENV");
+  if (active != nullptr && path.parent_path() == fs::path(active) / "bin") return "python";
+  std::error_code ignored;
+  const fs::path relative = path.lexically_relative(fs::current_path(ignored));
+  return relative.has_parent_path() && *relative.begin() != ".." ? relative : path;
+}
+
 }  // namespace isoloss::cli

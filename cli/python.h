@@ -9,4 +9,7 @@ namespace isoloss::cli {
 // worker runs in isoloss's own environment. Throws UsageError.
 std::vector<std::string> python_worker(const std::string& python);
 
+// That interpreter, as the user would type it here.
+std::string python_command(const std::string& python);
+
 }  // namespace isoloss::cli

@@ -109,6 +109,10 @@ std::vector<NamedSubject> find_subjects(const CheckArguments& arguments,
     if (std::ranges::count(found, name, &NamedSubject::name) > 0) continue;
     NamedSubject& subject = found.emplace_back(name, name == kEngine && arguments.device == "cpu");
     subject.variants = arguments.variants;
+    for (const Replayed& each : arguments.replayed) {
+      if (each.subject == name && std::ranges::count(subject.variants, each.variant) == 0)
+        subject.variants.push_back(each.variant);
+    }
     subject.worker = std::make_unique<conformance::Worker>(
         python_worker(name == kEngine ? "" : arguments.python),
         conformance::LoadRequest{name, arguments.device, arguments.settings.max_world, arguments.options, models});

@@ -4,11 +4,23 @@ isoloss_use_torch(isoloss_oracle PRIVATE)
 target_link_libraries(isoloss_oracle PRIVATE isoloss::reference isoloss::cases)
 
 # What a subject needs to know: cases, observations and their spelling on the wire.
-isoloss_library(cases case.cpp case_json.cpp objective.cpp protocol.cpp scratch.cpp subject.cpp weights.cpp)
+isoloss_library(cases case.cpp case_json.cpp objective.cpp protocol.cpp scratch.cpp subject.cpp validity.cpp
+  weights.cpp)
 target_link_libraries(isoloss_cases PRIVATE nlohmann_json::nlohmann_json)
 
 isoloss_library(conformance
   describe.cpp
+  diagnosis/catalogue.cpp
+  diagnosis/diagnose.cpp
+  diagnosis/divisors.cpp
+  diagnosis/fit.cpp
+  diagnosis/hypotheses.cpp
+  diagnosis/inquiry.cpp
+  diagnosis/pipeline_hypotheses.cpp
+  diagnosis/reweighting.cpp
+  diagnosis/scaling_hypotheses.cpp
+  diagnosis/step_hypotheses.cpp
+  diagnosis/weightings.cpp
   draw.cpp
   expectation.cpp
   generators.cpp

@@ -44,6 +44,12 @@ std::vector<const MicroBatch*> micro_batches(const Step& step) {
   return all;
 }
 
+void for_each_micro_batch(Case& c, const std::function<void(MicroBatch&)>& edit) {
+  for (Step& step : c.steps) {
+    for (Window& window : step) std::ranges::for_each(window, edit);
+  }
+}
+
 bool has_uneven_counts(const Case& c) {
   return any_micro_batch(c, [](const Step& step, const MicroBatch& b) { return targets(b) != targets(step[0][0]); });
 }

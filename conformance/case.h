@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -142,6 +143,8 @@ int targets(const Step& step);
 
 // A step's micro-batches, rank after rank. Everything that is listed for each micro-batch has this order.
 std::vector<const MicroBatch*> micro_batches(const Step& step);
+
+void for_each_micro_batch(Case& c, const std::function<void(MicroBatch&)>& edit);
 
 // The edges that a case can have.
 bool has_uneven_counts(const Case& c);

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cmath>
+#include <mutex>
 
 namespace isoloss::conformance {
 
@@ -12,6 +13,8 @@ Case generate(const std::function<Case()>& draw, uint64_t seed, std::string_view
   uint64_t name = 0xcbf29ce484222325;
   for (const char letter : stream) name = (name ^ static_cast<unsigned char>(letter)) * 0x100000001b3;
   const rc::Random random(rc::Random::Key{seed, name, static_cast<uint64_t>(index), 0});
+  static std::mutex mutex;  // RapidCheck keeps the state of a draw in globals.
+  const std::scoped_lock lock(mutex);
   return rc::gen::exec(draw)(random, index).value();
 }
 

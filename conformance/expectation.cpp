@@ -54,6 +54,7 @@ std::optional<Expected> Expectation::next(const Step& step, const Weights& befor
 
   Expected want{
       .before = before, .exact = exact, .loss_tolerance = *loss + (declaration_.loss_resolution / 2), .lr = lr_};
+  want.gradient_tolerance = size > 0 ? *gradient / size : 0;
   update_scale(overflows(c_, step));
   want.scale = scale_;
   if (c_.evaluate || overflows(c_, step)) {
@@ -71,8 +72,10 @@ std::optional<Expected> Expectation::next(const Step& step, const Weights& befor
   return want;
 }
 
+double unit_rounding(Dtype dtype) { return kWeightRounding.at(static_cast<size_t>(dtype)); }
+
 double rounding_of(const Case& c, const Weights& weights) {
-  return kWeightRounding.at(static_cast<size_t>(c.master_weights ? Dtype::kFp32 : c.dtype)) * norm(weights);
+  return unit_rounding(c.master_weights ? Dtype::kFp32 : c.dtype) * norm(weights);
 }
 
 }  // namespace isoloss::conformance

@@ -14,8 +14,9 @@ struct Expected {
   double loss_tolerance = 0;
   double lr = 0;
   Weights update;
-  double update_tolerance = 0;  // on the L2 distance
-  double scale = 1;             // the fp16 factor after the step
+  double update_tolerance = 0;    // on the L2 distance
+  double gradient_tolerance = 0;  // relative
+  double scale = 1;               // the fp16 factor after the step
 };
 
 // Follows a case step by step, with the state that a right optimizer, schedule and scaler would have.
@@ -38,6 +39,9 @@ class Expectation {
   Weights velocity_;
   double velocity_tolerance_ = 0;
 };
+
+// The relative error of one rounding.
+double unit_rounding(Dtype dtype);
 
 // How far two copies of the case's weights may lie apart through rounding alone.
 double rounding_of(const Case& c, const Weights& weights);

@@ -3,10 +3,29 @@
 #include <algorithm>
 
 #include "isoloss/conformance/describe.h"
+#include "isoloss/conformance/diagnosis/diagnose.h"
 #include "isoloss/conformance/protocol.h"
 #include "isoloss/conformance/shrink.h"
 
 namespace isoloss::conformance {
+namespace {
+
+Failure failure_of(const Trial& trial, const Judgement& judgement, Seconds timeout) {
+  // A script's ranks also spend seconds on imports. Nobody wants to wait a minute for a hang that is known to come.
+  const bool hung = trial.observed.status == Observation::Status::kHung;
+  Failure failure{.quantity = judgement.aspect == Aspect::kValue ? judgement.value : name_of(judgement.aspect),
+                  .step = judgement.step,
+                  .rank = judgement.rank,
+                  .values = judgement.values,
+                  .tolerance = judgement.tolerance,
+                  .seconds = hung ? std::min(timeout.count(), 20.0) + 15 : timeout.count() + 60};
+  for (int step = 0; step < std::ssize(trial.c.steps); ++step) {
+    if (!trial.c.evaluate && !overflows(trial.c, trial.c.steps[step])) failure.applied.push_back(step);
+  }
+  return failure;
+}
+
+}  // namespace
 
 Judgement judge(const Property& property, const Trial& trial) {
   switch (trial.observed.status) {
@@ -27,7 +46,7 @@ bool Investigation::fails_alike(const Property& property, const Trial& trial) co
 }
 
 Case Investigation::smallest(const Property& property) {
-  const auto deadline = std::chrono::steady_clock::now() + shrink_time_;
+  const auto deadline = std::chrono::steady_clock::now() + settings_.shrink_time;
   return shrink(first_.c, [&](const Case& c) {
     if (!admits(lab_.declaration(), c) || !property.scenario.covers(c)) return false;
     auto known = std::ranges::find(shrinking_, c, &Trial::c);
@@ -67,7 +86,9 @@ void Investigation::explain(const Property& property, reports::Result& result) {
   }
   result.verdict =
       trial->observed.status == Observation::Status::kHung ? reports::Verdict::kHang : reports::Verdict::kFail;
-  result.diagnosis = {.message = judgement.message};
+  show_("seeking the cause of a failure");
+  result.diagnosis = settings_.diagnose ? diagnose({experiments_, property, *trial, judgement}) : reports::Diagnosis{};
+  result.script = lab_.subject().script(trial->c, failure_of(*trial, judgement, lab_.timeout())).value_or("");
 }
 
 }  // namespace isoloss::conformance

@@ -4,8 +4,8 @@
 #include <list>
 #include <string>
 
-#include "isoloss/conformance/lab.h"
-#include "isoloss/conformance/property.h"
+#include "isoloss/conformance/diagnosis/inquiry.h"
+#include "isoloss/conformance/settings.h"
 #include "isoloss/reports/report.h"
 
 namespace isoloss::conformance {
@@ -18,10 +18,14 @@ class Investigation {
  public:
   using Show = std::function<void(const std::string&)>;
 
-  Investigation(Lab& lab, const Trial& first, Seconds shrink_time, Show show)
-      : lab_(lab), first_(first), shrink_time_(shrink_time), show_(std::move(show)) {}
+  Investigation(Experiments& experiments, const Trial& first, const Settings& settings, Show show)
+      : experiments_(experiments),
+        lab_(experiments.lab()),
+        first_(first),
+        settings_(settings),
+        show_(std::move(show)) {}
 
-  // Shrinks the case, confirms the failure in fresh processes, and writes the outcome into `result`.
+  // Shrinks the case, confirms the failure in fresh processes, seeks its cause, and writes the outcome into `result`.
   void explain(const Property& property, reports::Result& result);
 
  private:
@@ -29,9 +33,10 @@ class Investigation {
   Case smallest(const Property& property);
   const Trial& fresh_trial(const Case& c);
 
+  Experiments& experiments_;
   Lab& lab_;
   const Trial& first_;
-  Seconds shrink_time_;
+  const Settings& settings_;
   Show show_;
   std::list<Trial> shrinking_;
   std::list<Trial> fresh_;

@@ -67,23 +67,30 @@ void keep_worse(Judgement& worst, Judgement next) {
     worst = std::move(next);
 }
 
-Judgement failure(std::string message) { return {.outcome = Outcome::kFails, .message = std::move(message)}; }
+Judgement failure(std::string message, Aspect aspect) {
+  return {.outcome = Outcome::kFails, .message = std::move(message), .aspect = aspect};
+}
 
-Judgement missing(const std::string& what) { return failure(what + " was not reported"); }
-
-Judgement each_close(const std::string& what, const std::vector<double>& got, const std::vector<double>& want,
-                     double tolerance) {
-  if (got.empty()) return missing(what);
-  if (got.size() != want.size())
-    return failure(fmt::format("{} was reported {} times, not {}", what, got.size(), want.size()));
+Judgement each_close(const std::string& what, const StepObservation& observed, const std::string& value,
+                     const std::vector<double>& want, double tolerance) {
+  const std::vector<double> got = observed.numbers(value);
   Judgement worst;
-  for (size_t i = 0; i < got.size(); ++i) {
+  if (got.empty()) {
+    worst = failure(what + " was not reported");
+  } else if (got.size() != want.size()) {
+    worst = failure(fmt::format("{} was reported {} times, not {}", what, got.size(), want.size()));
+  }
+  for (size_t i = 0; i < got.size() && !worst.fails(); ++i) {
     keep_worse(worst, compared({.message = fmt::format("{} is {:.7g}, expected {:.7g}", what, got[i], want[i]),
                                 .expected = want[i],
                                 .observed = got[i],
                                 .error = std::abs(got[i] - want[i]),
                                 .tolerance = tolerance}));
   }
+  worst.tolerance = tolerance;
+  worst.aspect = Aspect::kValue;
+  worst.value = value;
+  worst.values = want;
   return worst;
 }
 
@@ -99,6 +106,7 @@ Judgement judge_each_rank(const Trial& trial,
     for (size_t rank = 0; rank < trial.observed.ranks.size(); ++rank) {
       Judgement judgement = judge(want, rank, trial.observed.ranks[rank][step]);
       judgement.message += on_rank(trial, rank);
+      judgement.rank = static_cast<int>(rank);
       keep_worse(worst, std::move(judgement));
     }
     return worst;
@@ -108,12 +116,13 @@ Judgement judge_each_rank(const Trial& trial,
 Judgement judge_loss(const Trial& trial) {
   return judge_each_step(trial, [&](const Expected& want, size_t step) {
     const std::optional<double> got = trial.observed.ranks.front()[step].loss;
-    if (!got) return missing("the loss");
-    return compared({.message = fmt::format("reported loss {:.6f}, expected {:.6f}", *got, want.exact.loss),
+    return compared({.message = got ? fmt::format("reported loss {:.6f}, expected {:.6f}", *got, want.exact.loss)
+                                    : "the loss was not reported",
                      .expected = want.exact.loss,
                      .observed = got,
-                     .error = std::abs(*got - want.exact.loss),
-                     .tolerance = want.loss_tolerance});
+                     .error = std::abs(got.value_or(NAN) - want.exact.loss),
+                     .tolerance = want.loss_tolerance,
+                     .aspect = Aspect::kLoss});
   });
 }
 
@@ -123,7 +132,8 @@ Judgement judge_update(const Trial& trial) {
     Judgement judgement = compared({.expected = norm(want.update),
                                     .observed = norm(update),
                                     .error = distance(update, want.update),
-                                    .tolerance = want.update_tolerance});
+                                    .tolerance = want.update_tolerance,
+                                    .aspect = Aspect::kUpdate});
     if (judgement.fails()) judgement.message = describe_update(update, want);
     return judgement;
   });
@@ -131,7 +141,7 @@ Judgement judge_update(const Trial& trial) {
 
 Judgement judge_scale(const Trial& trial) {
   return judge_each_rank(trial, [](const Expected& want, size_t, const StepObservation& got) {
-    return each_close("the fp16 factor", got.numbers("scale"), {want.scale}, 0);
+    return each_close("the fp16 factor", got, "scale", {want.scale}, 0);
   });
 }
 
@@ -146,7 +156,10 @@ Judgement judge_replicas(const Trial& trial) {
       const std::string message = std::isfinite(apart)
                                       ? fmt::format("the weights of ranks 0 and {} lie {:.3g} apart", rank, apart)
                                       : "the weights are not finite";
-      keep_worse(worst, compared({.message = message, .error = apart, .tolerance = rounding_of(trial.c, first)}));
+      keep_worse(worst, compared({.message = message,
+                                  .error = apart,
+                                  .tolerance = rounding_of(trial.c, first),
+                                  .aspect = Aspect::kReplicas}));
     }
     return worst;
   });

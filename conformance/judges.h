@@ -24,10 +24,9 @@ Judgement judge_scale(const Trial& trial);
 Judgement judge_each_step(const Trial& trial, const std::function<Judgement(const Expected&, size_t step)>& judge);
 Judgement judge_each_rank(const Trial& trial,
                           const std::function<Judgement(const Expected&, size_t rank, const StepObservation&)>& judge);
-Judgement each_close(const std::string& what, const std::vector<double>& got, const std::vector<double>& want,
-                     double tolerance);
-Judgement failure(std::string message);
-Judgement missing(const std::string& what);
+Judgement each_close(const std::string& what, const StepObservation& observed, const std::string& value,
+                     const std::vector<double>& want, double tolerance);
+Judgement failure(std::string message, Aspect aspect = Aspect::kSteps);
 void keep_worse(Judgement& worst, Judgement next);
 
 }  // namespace isoloss::conformance

@@ -17,6 +17,8 @@ class Lab {
   Trial run_hurried(const Case& c);
 
   const Declaration& declaration() const { return declaration_; }
+  Subject& subject() { return subject_; }
+  Seconds timeout() const { return timeout_; }
   Oracle& oracle() { return oracle_; }
   int timeouts() const { return timeouts_; }
 

@@ -10,6 +10,11 @@
 
 namespace isoloss::conformance {
 
+// What a judge compared. The first also stands for a subject that did not get as far as a result.
+enum class Aspect : uint8_t { kSteps, kLoss, kUpdate, kReplicas, kOutputs, kForwards, kValue };
+template <>
+inline constexpr std::array kNames<Aspect>{"steps", "loss", "update", "replicas", "outputs", "forwards", "value"};
+
 struct Judgement {
   enum class Outcome : uint8_t { kHolds, kFails, kInconclusive };
 
@@ -21,6 +26,10 @@ struct Judgement {
   std::optional<double> observed;
   double error = 0;
   double tolerance = 0;
+  Aspect aspect = Aspect::kSteps;
+  int rank = 0;
+  std::string value;           // for Aspect::kValue: its name in the protocol,
+  std::vector<double> values;  // and what it should have been
 
   bool fails() const { return outcome == Outcome::kFails; }
   double share_of_tolerance() const { return tolerance > 0 ? error / tolerance : 0; }
@@ -56,5 +65,8 @@ struct Suite {
 };
 
 const std::vector<Suite>& all_suites();
+
+// Null if there is none.
+const Property* property_named(const std::string& name);
 
 }  // namespace isoloss::conformance

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "isoloss/conformance/case_json.h"
+#include "isoloss/conformance/validity.h"
 
 namespace isoloss::conformance {
 namespace {
@@ -150,7 +151,9 @@ void expect_loaded(const Json& reply) {
 std::string case_to_json(const Case& c) { return Json(c).dump(); }
 
 Case case_from_json(std::string_view text) {
-  return parse(text, [](const Json& json) { return json.get<Case>(); });
+  Case c = parse(text, [](const Json& json) { return json.get<Case>(); });
+  if (const auto reason = why_invalid(c)) throw ProtocolError(*reason);
+  return c;
 }
 
 std::string list_request() { return request("list"); }
@@ -212,6 +215,25 @@ Observation parse_run_reply(std::string_view line) {
       for (const Json& step : rank) steps.push_back(decode_step(step));
     }
     return observed;
+  });
+}
+
+std::string repro_request(const std::string& variant, const Case& c, const Failure& failure) {
+  return request("repro", {{"variant", variant},
+                           {"case", c},
+                           {"failure",
+                            {{"quantity", failure.quantity},
+                             {"step", failure.step},
+                             {"rank", failure.rank},
+                             {"values", failure.values},
+                             {"tolerance", failure.tolerance},
+                             {"applied", failure.applied},
+                             {"seconds", failure.seconds}}}});
+}
+
+std::optional<std::string> parse_repro_reply(std::string_view line) {
+  return parse(line, [](const Json& reply) {
+    return reply.at("status") == "ok" ? std::optional(reply.at("script").get<std::string>()) : std::nullopt;
   });
 }
 

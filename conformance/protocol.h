@@ -67,7 +67,7 @@ struct LoadReply {
 };
 
 std::string case_to_json(const Case& c);
-Case case_from_json(std::string_view text);
+Case case_from_json(std::string_view text);  // throws ProtocolError, also for a case that makes no sense
 
 std::string list_request();
 std::vector<CatalogueEntry> parse_list_reply(std::string_view line);
@@ -78,6 +78,9 @@ LoadReply parse_load_reply(std::string_view line);  // throws LoadError
 std::string run_request(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options,
                         const Task& task = {});
 Observation parse_run_reply(std::string_view line);
+
+std::string repro_request(const std::string& variant, const Case& c, const Failure& failure);
+std::optional<std::string> parse_repro_reply(std::string_view line);
 
 // The other end of `run`, for a rank that is written in C++.
 struct RunRequest {

@@ -31,6 +31,14 @@ struct Standing {
   }
 };
 
+Standing standing_of(const Property& property, const Declaration& declaration) {
+  return {&property,
+          {.variant = declaration.variant,
+           .model = declaration.custom_model.value_or(""),
+           .property = property.name,
+           .reduction = name_of(declaration.reduction)}};
+}
+
 Declaration with_limits(Declaration declaration, const Settings& settings) {
   declaration.max_world = std::min(declaration.max_world, settings.max_world.value_or(declaration.default_world));
   if (settings.model) {
@@ -78,8 +86,9 @@ void record(Standing& standing, const Trial& trial, Investigation& investigation
   }
 }
 
-void run_scenario(const Scenario& scenario, Lab& lab, const Settings& settings, std::vector<Standing>& standings,
-                  const ShowProgress& show_progress) {
+void run_scenario(const Scenario& scenario, Experiments& experiments, const Settings& settings,
+                  std::vector<Standing>& standings, const ShowProgress& show_progress) {
+  Lab& lab = experiments.lab();
   const std::string suite = scenario.name.substr(0, scenario.name.find('/'));
   const auto show = [&](const std::string& detail) {
     if (show_progress) show_progress(suite, fmt::format("{}: {}", scenario.name.substr(suite.size() + 1), detail));
@@ -106,7 +115,7 @@ void run_scenario(const Scenario& scenario, Lab& lab, const Settings& settings, 
       continue;
     }
     const Trial trial = lab.run(c);
-    Investigation investigation(lab, trial, settings.shrink_time, show);
+    Investigation investigation(experiments, trial, settings, show);
     for (Standing& standing : standings) {
       const Property& property = *standing.property;
       if (!standing.settled && property.name.starts_with(suite + "/") && property.scenario.covers(c)) {
@@ -150,11 +159,7 @@ std::vector<reports::Result> check(Subject& subject, Oracle& oracle, const Setti
   Lab lab(subject, oracle, with_limits(subject.declaration(), settings), settings.timeout);
   std::vector<Standing> standings;
   for (const Property* property : selected_properties(settings)) {
-    standings.push_back({property,
-                         {.variant = lab.declaration().variant,
-                          .model = lab.declaration().custom_model.value_or(""),
-                          .property = property->name,
-                          .reduction = name_of(lab.declaration().reduction)}});
+    standings.push_back(standing_of(*property, lab.declaration()));
     if (settings.model && std::ranges::count(subject.declaration().dtypes, Dtype::kFp32) == 0) {
       standings.back().settle(Verdict::kUnsupported,
                               "--model is judged in fp32, where a network's own noise hides no fault");
@@ -163,14 +168,42 @@ std::vector<reports::Result> check(Subject& subject, Oracle& oracle, const Setti
     }
   }
 
+  Experiments experiments(lab);
   std::set<std::string> done;
   for (const Standing& standing : standings) {
     const Scenario& scenario = standing.property->scenario;
-    if (done.insert(scenario.name).second) run_scenario(scenario, lab, settings, standings, show_progress);
+    if (done.insert(scenario.name).second) run_scenario(scenario, experiments, settings, standings, show_progress);
   }
 
   std::vector<reports::Result> results;
   for (Standing& standing : standings) {
+    conclude(standing);
+    results.push_back(std::move(standing.result));
+  }
+  return results;
+}
+
+std::vector<reports::Result> replay(Subject& subject, Oracle& oracle, const Settings& settings,
+                                    const std::vector<Counterexample>& counterexamples,
+                                    const ShowProgress& show_progress) {
+  Lab lab(subject, oracle, with_limits(subject.declaration(), settings), settings.timeout);
+  Experiments experiments(lab);
+  std::vector<reports::Result> results;
+  for (const Counterexample& each : counterexamples) {
+    const auto show = [&](const std::string& detail) {
+      if (show_progress) show_progress("replay", each.property->name + ": " + detail);
+    };
+    Standing standing = standing_of(*each.property, lab.declaration());
+    if (const auto reason = each.property->scenario.lacks(lab.declaration())) {
+      standing.settle(Verdict::kUnsupported, *reason);
+    } else if (!admits(lab.declaration(), each.c)) {
+      standing.settle(Verdict::kUnsupported, "the subject's declaration no longer admits the case");
+    } else {
+      show("running");
+      const Trial trial = lab.run(each.c);
+      Investigation investigation(experiments, trial, settings, show);
+      record(standing, trial, investigation);
+    }
     conclude(standing);
     results.push_back(std::move(standing.result));
   }

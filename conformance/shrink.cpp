@@ -20,11 +20,7 @@ class Candidates {
 
   // Editing all micro-batches alike is what keeps equal counts equal.
   void add_to_all(const std::function<void(MicroBatch&)>& edit) {
-    add([&](Case& c) {
-      for (Step& step : c.steps) {
-        for (Window& window : step) std::ranges::for_each(window, edit);
-      }
-    });
+    add([&](Case& c) { for_each_micro_batch(c, edit); });
   }
 
   void add_to_each(const std::function<void(MicroBatch&)>& edit) {

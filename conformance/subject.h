@@ -43,7 +43,7 @@ inline constexpr std::array kNames<Feature>{
 
 // What a subject promises, and which cases it can be given.
 struct Declaration {
-  std::string variant;  // empty for a subject that has only one
+  std::string variant;     // empty for a subject that has only one
   bool is_default = true;  // otherwise it runs only when asked for by name
   Reduction reduction = Reduction::kTokenMean;
   int max_world = std::numeric_limits<int>::max();
@@ -107,12 +107,25 @@ struct RunOptions {
   bool fresh = false;  // use processes that have run no other case
 };
 
+// What went wrong in a case, as far as a script that shows it must know. docs/protocol.md describes the fields.
+struct Failure {
+  std::string quantity;
+  int step = 0;
+  int rank = 0;
+  std::vector<double> values;
+  double tolerance = 0;
+  std::vector<int> applied;
+  double seconds = 0;
+};
+
 // Training code under test. The runner knows nothing else about any subject.
 class Subject {
  public:
   virtual ~Subject() = default;
   virtual const Declaration& declaration() const = 0;
   virtual Observation run(const Case& c, const Weights& initial, const RunOptions& options) = 0;
+  // Python that shows the failure without isoloss, if the subject can write it.
+  virtual std::optional<std::string> script(const Case& /*c*/, const Failure& /*failure*/) { return std::nullopt; }
 };
 
 // A name on the command line, ready to run.

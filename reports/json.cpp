@@ -26,7 +26,41 @@ Json encode(const Counterexample& counterexample) {
           {"case", Json::parse(counterexample.case_json)}};
 }
 
-Json encode(const Diagnosis& diagnosis) { return {{"fault", text(diagnosis.fault)}, {"message", diagnosis.message}}; }
+Json numbers(const std::vector<double>& values) {
+  Json array = Json::array();
+  for (const double value : values) array.push_back(number(value));
+  return array;
+}
+
+Json encode(const Divisors& divisors) {
+  return {{"of", divisors.of},
+          {"observed", numbers(divisors.observed)},
+          {"expected", numbers(divisors.expected)},
+          {"residual", number(divisors.residual)},
+          {"fits", divisors.fits}};
+}
+
+Json encode(const Diagnosis& diagnosis, const std::string& what_happened) {
+  std::string message = what_happened + (diagnosis.measurement.empty() ? "." : ". " + diagnosis.measurement);
+  Json causes = Json::array();
+  for (const Cause& cause : diagnosis.causes) {
+    causes.push_back({{"id", cause.id}, {"explanation", cause.explanation}, {"fix", cause.fix}});
+    message += " " + cause.explanation + " " + cause.fix;
+  }
+  return {{"fault", diagnosis.causes.empty() ? Json(nullptr) : Json(diagnosis.causes.front().id)},
+          {"message", message},
+          {"causes", causes},
+          {"measurement", text(diagnosis.measurement)},
+          {"divisors", diagnosis.divisors ? encode(*diagnosis.divisors) : Json(nullptr)}};
+}
+
+Json encode(const Invocation& invocation) {
+  return {{"python", text(invocation.python)},
+          {"device", invocation.device},
+          {"options", invocation.options},
+          {"real_weights", invocation.real_weights},
+          {"timeout", invocation.timeout}};
+}
 
 Json encode(const Result& result) {
   return {{"subject", result.subject},
@@ -43,7 +77,7 @@ Json encode(const Result& result) {
           {"details", text(result.details)},
           {"counterexample", result.counterexample ? encode(*result.counterexample) : Json(nullptr)},
           {"repro", text(result.repro)},
-          {"diagnosis", result.diagnosis ? encode(*result.diagnosis) : Json(nullptr)}};
+          {"diagnosis", result.diagnosis ? encode(*result.diagnosis, result.message) : Json(nullptr)}};
 }
 
 Json encode(const SubjectInfo& subject) {
@@ -60,9 +94,13 @@ Json encode_each(const std::vector<T>& items) {
 }  // namespace
 
 std::string to_json(const Report& report) {
-  const Json json{{"schema", "isoloss.report/1"},           {"seed", report.seed},
-                  {"environment", report.environment},      {"subjects", encode_each(report.subjects)},
-                  {"results", encode_each(report.results)}, {"benchmarks", Json::array()}};
+  const Json json{{"schema", "isoloss.report/1"},
+                  {"seed", report.seed},
+                  {"environment", report.environment},
+                  {"invocation", encode(report.invocation)},
+                  {"subjects", encode_each(report.subjects)},
+                  {"results", encode_each(report.results)},
+                  {"benchmarks", Json::array()}};
   return json.dump(1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
 }
 

@@ -22,9 +22,25 @@ struct Counterexample {
   std::optional<double> observed;
 };
 
+// What the subject divided each micro-batch's summed loss by: term after term, and within a term rank after rank.
+struct Divisors {
+  std::string of;  // "loss" or "update"
+  std::vector<double> observed;
+  std::vector<double> expected;
+  double residual = 0;  // the part of the observation that they leave unexplained
+  bool fits = false;    // whether that is within the tolerance
+};
+
+struct Cause {
+  std::string id;
+  std::string explanation;
+  std::string fix;
+};
+
 struct Diagnosis {
-  std::optional<std::string> fault;
-  std::string message;
+  std::vector<Cause> causes;  // none if no fault could be named
+  std::optional<Divisors> divisors;
+  std::string measurement;  // the divisors in words
 };
 
 // The verdict on one property of one variant of a subject.
@@ -45,7 +61,11 @@ struct Result {
   std::optional<Counterexample> counterexample;
   std::optional<std::string> repro;
   std::optional<Diagnosis> diagnosis;
+  std::string script;  // the body of the repro script, until it is saved
 };
+
+// The ids of the faults that a result names.
+std::vector<std::string> faults_of(const Result& result);
 
 struct SubjectInfo {
   std::string name;
@@ -54,9 +74,19 @@ struct SubjectInfo {
   std::optional<std::string> log;  // the file with what its workers printed
 };
 
+// What a replay must repeat of the command line.
+struct Invocation {
+  std::string python;
+  std::string device = "cpu";
+  std::vector<std::string> options;
+  bool real_weights = false;
+  double timeout = 60;
+};
+
 struct Report {
   uint64_t seed = 0;
   std::map<std::string, std::string> environment;
+  Invocation invocation;
   std::vector<SubjectInfo> subjects;
   std::vector<Result> results;
 };

@@ -4,15 +4,13 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
 #include <sstream>
 
+#include "isoloss/reports/causes.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::reports {
 namespace {
-
-using Group = std::vector<const Result*>;
 
 constexpr std::array kWorstFirst{Verdict::kFail, Verdict::kHang, Verdict::kError, Verdict::kPass,
                                  Verdict::kUnsupported};
@@ -22,24 +20,6 @@ std::string label(Verdict verdict, const TextStyle& style) {
   constexpr std::array kColours{"32", "1;31", "1;31", "1;33", "2"};
   const auto index = static_cast<size_t>(verdict);
   return style.colour ? fmt::format("\x1b[{}m{}\x1b[0m", kColours.at(index), kLabels.at(index)) : kLabels.at(index);
-}
-
-// Groups keep the order in which their first members come.
-std::vector<Group> group_by(const Group& results, const std::function<std::string(const Result&)>& key) {
-  std::vector<Group> groups;
-  std::map<std::string, size_t> places;
-  for (const Result* result : results) {
-    const auto [place, is_new] = places.emplace(key(*result), groups.size());
-    if (is_new) groups.emplace_back();
-    groups[place->second].push_back(result);
-  }
-  return groups;
-}
-
-Group all_of(std::span<const Result> results) {
-  Group group;
-  for (const Result& result : results) group.push_back(&result);
-  return group;
 }
 
 size_t count(const Group& results, Verdict verdict) {
@@ -79,38 +59,57 @@ std::string suite_line(const Group& suite, const TextStyle& style) {
   return fmt::format("  {} {:<13} {}\n", label(worst, style), suite_of(*suite.front()), remark);
 }
 
-std::string cause_of(const Result& result) {
-  const std::string cause = result.counterexample ? result.counterexample->summary : result.message;
-  return fmt::format("{}\n{}\n{}", result.subject, name_of(result.verdict), cause);
+std::string labelled(const std::string& label, const std::string& text) {
+  constexpr size_t kWidth = 118;
+  std::string block;
+  std::string line = fmt::format("  {:<6}", label);
+  const size_t start = line.size();
+  std::istringstream words(printable(text));
+  for (std::string word; words >> word;) {
+    if (line.size() > start && line.size() + word.size() + 1 > kWidth) {
+      block += line + "\n";
+      line.assign(start, ' ');
+    }
+    line += " " + word;
+  }
+  return block + line + "\n";
 }
 
-std::string wrapped(const std::string& start, const std::vector<std::string>& items) {
-  constexpr size_t kWidth = 118;
-  std::string text;
-  std::string line = start;
-  for (size_t i = 0; i < items.size(); ++i) {
-    if (line.size() > start.size() && line.size() + items[i].size() + 2 > kWidth) {
-      text += line + "\n";
-      line.assign(start.size(), ' ');
-    }
-    line += " " + items[i] + (i + 1 < items.size() ? "," : "");
+std::vector<std::string> distinct(const Group& group, const std::function<std::string(const Result&)>& key) {
+  std::vector<std::string> keys;
+  for (const Group& each : group_by(group, key)) keys.push_back(key(*each.front()));
+  return keys;
+}
+
+std::string others_text(const Group& group, const TextStyle& style) {
+  constexpr size_t kMostListed = 3;
+  std::vector<std::string> parts;
+  std::vector<std::string> properties = distinct(group, &Result::property);
+  properties.erase(properties.begin());
+  if (properties.size() > kMostListed && !style.verbose) {
+    parts.push_back(fmt::format("{} more properties, in {}", properties.size(), listed(distinct(group, suite_of))));
+  } else if (!properties.empty()) {
+    parts.push_back(listed(properties));
   }
-  return text + line + "\n";
+  const std::vector<std::string> variants = distinct(group, &Result::variant);
+  if (variants.size() > 1) parts.push_back("under " + listed({variants.begin() + 1, variants.end()}));
+  return parts.empty() ? "" : labelled("Also:", fmt::format("{}", fmt::join(parts, "; ")));
 }
 
 std::string cause_text(const Group& group, const TextStyle& style) {
   const Result& first = *group.front();
-  const std::string variant = first.variant.empty() ? "" : fmt::format(" [{}]", first.variant);
   std::string text =
-      fmt::format("\n{} {}  {}\n", label(first.verdict, style), printable(first.subject + variant), first.property);
+      fmt::format("\n{} {}\n", label(first.verdict, style), printable(title_of(first) + "  " + first.property));
   if (first.counterexample) text += indented(first.counterexample->summary, 2);
-  text += indented(first.message, 2);
-  if (group.size() > 1) {
-    std::vector<std::string> others;
-    for (size_t i = 1; i < group.size(); ++i) others.push_back(group[i]->property);
-    text += wrapped("  Also: ", others);
+  text += indented(what_happened(group), 2) + indented(first.details, 4);
+  if (first.diagnosis) {
+    text += indented(first.diagnosis->measurement, 2);
+    for (const Cause& cause : first.diagnosis->causes) {
+      text += labelled("Cause:", cause.id + ". " + cause.explanation) + labelled("Fix:", cause.fix);
+    }
   }
-  return text + indented(first.details, 4);
+  if (first.repro) text += indented(fmt::format("Repro: {} {}", shell_word(style.python), shell_word(*first.repro)), 2);
+  return text + others_text(group, style);
 }
 
 }  // namespace
@@ -142,8 +141,7 @@ std::string verdicts_text(std::span<const Result> results, const TextStyle& styl
 
 std::string model_row(std::span<const Result> results, const TextStyle& style) {
   const Result& worst = *std::ranges::find(results, worst_of(all_of(results)), &Result::verdict);
-  std::string remark = worst.message;
-  if (worst.diagnosis && worst.diagnosis->fault) remark = fmt::format("{}: {}", *worst.diagnosis->fault, remark);
+  const std::string& remark = worst.message;
   const std::string name = worst.variant.empty() ? worst.model : fmt::format("{} [{}]", worst.model, worst.variant);
   return fmt::format("  {} {}\n", label(worst.verdict, style),
                      printable(remark.empty() ? name : fmt::format("{:<48} {}", name, remark)));
@@ -158,19 +156,16 @@ std::string models_text(const Report& report) {
 }
 
 std::string closing_text(const Report& report, const TextStyle& style) {
-  const Group all = all_of(report.results);
-  Group unexpected;
-  // A subject that could not be loaded has no reduction, and has had its line already.
-  std::ranges::copy_if(all, std::back_inserter(unexpected), [](const Result* result) {
-    return is_finding(result->verdict) || (result->verdict == Verdict::kError && !result->reduction.empty());
-  });
   std::string text;
-  for (const Group& group : group_by(unexpected, cause_of)) text += cause_text(group, style);
+  for (const Group& group : group_by_cause(report)) {
+    // A subject that could not be loaded has no reduction, and has had its line already.
+    if (is_finding(group.front()->verdict) || !group.front()->reduction.empty()) text += cause_text(group, style);
+  }
   text += "\n";
   for (const SubjectInfo& subject : report.subjects) {
     if (subject.log) text += printable(fmt::format("Output of {}: {}\n", subject.name, *subject.log));
   }
-  return text + fmt::format("{} (seed {})\n", totals(all), report.seed);
+  return text + fmt::format("{} (seed {})\n", totals(all_of(report.results)), report.seed);
 }
 
 }  // namespace isoloss::reports

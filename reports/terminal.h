@@ -9,7 +9,8 @@ namespace isoloss::reports {
 
 struct TextStyle {
   bool colour = false;
-  bool verbose = false;  // a line for each property, not for each suite
+  bool verbose = false;           // a line for each property, not for each suite
+  std::string python = "python";  // that runs the repro scripts
 };
 
 // The subject's name, versions and notes.

@@ -17,4 +17,7 @@ std::string listed(const std::vector<std::string>& items);
 // terminal.
 std::string printable(std::string_view text);
 
+// The text as one word of a shell command.
+std::string shell_word(std::string_view text);
+
 }  // namespace isoloss::reports

@@ -94,12 +94,15 @@ const Scenario kScaleLoss{
 
 Judgement judge_unchanged(const Trial& trial) {
   return judge_each_rank(trial, [](const Expected&, size_t, const StepObservation& got) -> Judgement {
-    if (!got.texts.contains("received")) return missing("what forward gave");
+    if (!got.texts.contains("received")) return failure("what forward gave was not reported", Aspect::kOutputs);
     if (got.texts.at("received") != got.text("returned")) {
       return failure(
-          fmt::format("the model returned {}, but forward gave {}", got.text("returned"), got.texts.at("received")));
+          fmt::format("the model returned {}, but forward gave {}", got.text("returned"), got.texts.at("received")),
+          Aspect::kOutputs);
     }
-    return each_close("the size of an output", got.numbers("received"), got.numbers("returned"), 0);
+    Judgement sizes = each_close("the size of an output", got, "received", got.numbers("returned"), 0);
+    sizes.aspect = Aspect::kOutputs;
+    return sizes;
   });
 }
 
@@ -110,9 +113,8 @@ Judgement judge_terms(const Trial& trial) {
     Judgement worst;
     for (size_t k = 0; k < terms.size(); ++k) {
       const double mean = weighted_sum({shares[k]}, {want.exact.loss_sums[k]}) / terms[k].weight;
-      const std::vector<double> got = trial.observed.ranks.front()[step].numbers("term/" + terms[k].name);
-      keep_worse(worst,
-                 each_close("the term '" + terms[k].name + "'", got, {mean}, want.loss_tolerance / terms[k].weight));
+      keep_worse(worst, each_close("the term '" + terms[k].name + "'", trial.observed.ranks.front()[step],
+                                   "term/" + terms[k].name, {mean}, want.loss_tolerance / terms[k].weight));
     }
     return worst;
   });
@@ -128,8 +130,8 @@ Judgement judge_scale_loss(const Trial& trial) {
       scaled.push_back(trial.c.world_size() * shares[0][i] * want.exact.loss_sums[0][i]);
     }
     const double tolerance = trial.c.world_size() * want.loss_tolerance;
-    Judgement worst = each_close("the result of scale_loss", got.numbers("scale_loss"), scaled, tolerance);
-    keep_worse(worst, each_close("the result of backward", got.numbers("backward"), scaled, tolerance));
+    Judgement worst = each_close("the result of scale_loss", got, "scale_loss", scaled, tolerance);
+    keep_worse(worst, each_close("the result of backward", got, "backward", scaled, tolerance));
     return worst;
   });
 }

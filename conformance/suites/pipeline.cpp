@@ -47,9 +47,7 @@ Case draw_pipeline(Declaration declaration, int least_stages, bool uniform_shape
                                    .dtype = Dtype::kFp32});
   c.model.tied = false;
   c.model.layers = std::max(2, stages - 1);
-  for (Step& step : c.steps) {
-    for (Window& window : step) std::ranges::for_each(window, pad_on_the_left);
-  }
+  for_each_micro_batch(c, pad_on_the_left);
   // The first and the last stage may do without a layer; those between have at least one.
   c.pipeline = {.schedule = schedule};
   for (int cut = 0; cut <= c.model.layers; ++cut) c.pipeline->cuts.push_back(cut);
@@ -85,7 +83,8 @@ Judgement judge_recomputed(const Trial& trial) {
                const auto forwards = std::ssize(got.numbers("forwards"));
                if (forwards >= (2 * trial.c.accumulation_steps) - 1) return Judgement{};
                return failure(fmt::format("a stage ran {} forwards for {} micro-batches, so it did not recompute them",
-                                          forwards, trial.c.accumulation_steps));
+                                          forwards, trial.c.accumulation_steps),
+                              Aspect::kForwards);
              }));
   return worst;
 }

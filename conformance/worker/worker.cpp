@@ -33,6 +33,9 @@ class WorkerVariant : public Subject {
   Observation run(const Case& c, const Weights& initial, const RunOptions& options) override {
     return worker_.run(declaration_.variant, c, initial, options);
   }
+  std::optional<std::string> script(const Case& c, const Failure& failure) override {
+    return worker_.script(declaration_.variant, c, failure);
+  }
 
  private:
   Worker& worker_;
@@ -74,6 +77,17 @@ Observation Worker::run(const std::string& variant, const Case& c, const Weights
   } catch (const LoadError& error) {
     stop();
     return {.status = Observation::Status::kError, .message = error.what(), .details = error.details};
+  }
+}
+
+std::optional<std::string> Worker::script(const std::string& variant, const Case& c, const Failure& failure) {
+  try {
+    if (!process_) start();
+    return talking(log_,
+                   [&] { return parse_repro_reply(process_->exchange(repro_request(variant, c, failure), kGrace)); });
+  } catch (const LoadError&) {
+    stop();
+    return std::nullopt;
   }
 }
 

@@ -20,6 +20,7 @@ class Worker {
   LoadedSubject load();
   Observation run(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options,
                   const Task& task = {});
+  std::optional<std::string> script(const std::string& variant, const Case& c, const Failure& failure);
   void stop() { process_.reset(); }
 
   // The end of what the worker and its ranks have printed.

@@ -230,6 +230,23 @@ class NormPartial(Loop):
         return super().norm() * self.case.world_size**0.5  # as if every replica were a shard
 
 
+# Two faults at once
+
+
+@PLANTED.add(
+    "means-logged-by-one-rank", "world/uneven-tokens-loss", fault="mean-of-means loss-rank-local", **EVERYTHING
+)
+class MeansLoggedByOneRank(MeanOfMeans, LossRankLocal):
+    pass
+
+
+@PLANTED.add(
+    "early-count-averaged-again", "world/equal-tokens-update", fault="count-before-shift world-factor", **EVERYTHING
+)
+class EarlyCountAveragedAgain(CountBeforeShift, WorldFactor):
+    pass
+
+
 # Faults that the catalogue does not list
 
 

@@ -1,10 +1,10 @@
 """A right training loop with every feature, in small parts, so that a planted fault can replace just one."""
 
-import objectives
 import torch
 import torch.distributed as dist
 
 from isoloss.declaration import DTYPES, FEATURES, LOSSES
+from isoloss.repro import losses as objectives
 
 EVERYTHING = {"dtypes": DTYPES, "losses": LOSSES, "features": FEATURES}
 

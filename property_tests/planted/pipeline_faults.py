@@ -98,7 +98,7 @@ class MaskForFirstStageOnly(Pipe):
         return {name: value for name, value in values.items() if name != "attention_mask" or self.stage.is_first}
 
 
-@uncatalogued("value-of-first-micro-batch", "pipeline/[bifg]*-value pipeline/scalar-value", fault="boundary-assumption")
+@uncatalogued("value-of-first-micro-batch", "pipeline/[bifg]*-value pipeline/scalar-value")
 class ValueOfFirstMicroBatch(Pipe):
     def arguments(self, inputs, received):
         stale = {

@@ -8,7 +8,7 @@ import isoloss
 @dataclasses.dataclass(frozen=True)
 class Planted:
     loop: type
-    fault: str | None  # its id in the catalogue, if it has one
+    fault: str | None  # its id in the catalogue, if it has one; or two ids
     caught_by: tuple[str, ...]  # patterns of properties that must fail
 
 
@@ -22,7 +22,8 @@ class Registry(dict):
     def add(self, name, caught_by="", *, fault=None, **declared):
         def register(loop):
             self[name] = Planted(loop, fault, tuple(caught_by.split()))
-            isoloss.subject(variant=name, **declared)(self.train)
+            note = f"{name} | {fault or ''} | {caught_by}"  # for the scorecard
+            isoloss.subject(variant=name, notes=(note,) if caught_by else (), **declared)(self.train)
             return loop
 
         return register

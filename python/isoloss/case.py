@@ -41,8 +41,8 @@ class Case:
         self._request = request
         self._case = request["case"]
         self._own_model = prepared.find(request["models"]) if request.get("models") and "task" not in request else None
-        if self._own_model:
-            self._case = self._case | {"steps": self._own_model.translate(self._case["steps"])}
+        self._steps = self._own_model.translate(self._case["steps"]) if self._own_model else self._case["steps"]
+        self._layers: int = self._case["model"]["layers"]
         self._declaration = declaration
         self._reported: list[dict[str, Any]] = []
         self.variant = declaration.variant
@@ -57,6 +57,7 @@ class Case:
 
         self.objective: str = self._case["objective"]
         self.terms: dict[str, float] = self._case["terms"]
+        self.label_smoothing: float = self._case["label_smoothing"]
         self.momentum: float = self._case["momentum"]
         self.lr_decay: float = self._case["lr_decay"]
         self.max_grad_norm: float | None = self._case["max_grad_norm"]
@@ -77,7 +78,7 @@ class Case:
         self._widths = {key: max(len(each[key]) for each in samples) for key in (samples[0] if samples else ())}
 
         plan = self._case["pipeline"] or _ONE_STAGE | {"schedule": declaration.schedules[0]}
-        replicas = len(self._case["steps"][0])
+        replicas = len(self._steps[0])
         self.pipeline = Pipeline(*divmod(rank, replicas), replicas, **plan, _count_forward=self._count_forward)
 
     def model(self) -> nn.Module:
@@ -100,12 +101,12 @@ class Case:
 
     def windows(self) -> list[list[Batch]]:
         """One list of this rank's micro-batches for each step."""
-        return [[self.collate(samples) for samples in step[self.pipeline.replica]] for step in self._case["steps"]]
+        return [[self.collate(samples) for samples in step[self.pipeline.replica]] for step in self._steps]
 
     def supplied(self, batch: Batch) -> Batch:
         """The part of a micro-batch that the case hands to this stage of a pipeline."""
         pipeline = self.pipeline
-        bounds = [0, *pipeline.cuts, self._case["model"]["layers"]]
+        bounds = [0, *pipeline.cuts, self._layers]
         is_first = pipeline.stage == 0
         reads = {
             "labels": pipeline.stage == pipeline.stages - 1,
@@ -119,7 +120,7 @@ class Case:
         """The samples of all ranks, for a framework that splits them itself and gives micro-batch k to rank k mod W."""
         return [
             {key: list(values) for key, values in sample.items()}
-            for step in self._case["steps"]
+            for step in self._steps
             for turn in itertools.zip_longest(*step, fillvalue=[])
             for micro_batch in turn
             for sample in micro_batch
@@ -131,14 +132,14 @@ class Case:
             raise SetupError(
                 "case.micro_batch_size: sizes differ unless you declare @isoloss.subject(uniform_rows=True)"
             )
-        return len(self._case["steps"][0][0][0])
+        return len(self._steps[0][0][0])
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         """Pads samples on the right and stacks them."""
         batch = {}
         for key in samples[0]:
             rows = [torch.as_tensor(sample[key]) for sample in samples]
-            width = self._widths.get(key) or max(map(len, rows))
+            width = self._widths[key] if self.uniform_shapes else max(map(len, rows))
             padded = torch.stack(
                 [F.pad(row, (0, width - len(row)), value=-100 if key == "labels" else 0) for row in rows]
             )

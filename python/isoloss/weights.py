@@ -44,7 +44,7 @@ def mark(model: nn.Module) -> None:
         )
 
 
-def _parameters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def _held_by(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for module in model.modules():
         for local, name in vars(module).get(_NAMES, {}).items():
             yield name, getattr(module, local)
@@ -56,7 +56,7 @@ def read(model: nn.Module, sample_size: int | None = None) -> dict[str, str]:
         raise SetupError(f"case.report: the model must be an nn.Module, but is a {type(model).__name__}")
     weights: dict[str, str] = {}
     with torch.no_grad():
-        for name, parameter in _parameters(model):
+        for name, parameter in _held_by(model):
             if name not in weights:
                 weights[name] = encode(shards.whole(parameter), sample_size)
     if not weights:

@@ -31,6 +31,8 @@ class LoadError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
+    name: str
+    entry_point: str | None  # MODULE:FUNCTION, for a subject that another package adds
     loop: Loop
     variants: dict[str, Declaration]
     versions: dict[str, str]
@@ -82,6 +84,11 @@ def _plugins() -> dict[str, importlib.metadata.EntryPoint]:
     }
 
 
+def _plugin_version(name: str) -> dict[str, str]:
+    plugin = _plugins().get(name)
+    return {plugin.dist.name: plugin.dist.version} if plugin and plugin.dist else {}
+
+
 def catalogue() -> list[dict[str, Any]]:
     entries = []
     for name, adapter in ADAPTERS.items():
@@ -90,7 +97,7 @@ def catalogue() -> list[dict[str, Any]]:
             {"name": name, "summary": adapter.summary, "versions": _versions(packages), "problem": _missing(packages)}
         )
     for name, plugin in _plugins().items():
-        versions = {plugin.dist.name: plugin.dist.version} if plugin.dist else {}
+        versions = _plugin_version(name)
         entries.append({"name": name, "summary": plugin.value, "versions": versions, "problem": _missing(["torch"])})
     return entries
 
@@ -124,6 +131,8 @@ def _find(name: str, options: dict[str, Any]) -> tuple[Loop, Adapter | None]:
     if adapter is None:
         _require(["torch"])
         found = files.load(name) if ":" in name else _plugins()[name].load()
+        if ":" not in name and (isinstance(found, type) or not callable(found)):
+            raise LoadError("error", f"its entry point must name a function, but names {_plugins()[name].value}")
         if isinstance(found, type):
             adapter = _adapter_of_class(found, name, options)
         else:
@@ -161,7 +170,11 @@ def _import(request: dict[str, Any]) -> Subject:
     if name != "engine":
         importlib.import_module("torch._dynamo")  # Every rank's first optimizer would spend seconds on this.
     packages = ("torch", *adapter.packages) if adapter else [each for each in _FRAMEWORKS if each in sys.modules]
-    return Subject(loop, variants, _versions(packages), is_adapter=adapter is not None, models=request.get("models"))
+    versions = _versions(packages) | ({} if adapter or ":" in name else _plugin_version(name))
+    entry_point = _plugins()[name].value if ":" not in name and name in _plugins() else None
+    return Subject(
+        name, entry_point, loop, variants, versions, is_adapter=adapter is not None, models=request.get("models")
+    )
 
 
 def _on_gpus(subject: Subject, max_world: int) -> Subject:
@@ -194,7 +207,11 @@ def load(request: dict[str, Any]) -> Subject:
         remedy = f"install it for {sys.executable}, or give --python another environment"
         raise LoadError("error", f"{error}; {remedy}") from None
     except BaseException as error:
-        raise LoadError("error", f"importing it raised {one_line(error)}", subject_traceback(error)) from None
+        message = f"importing it raised {one_line(error)}"
+        if adapter := ADAPTERS.get(request["subject"]):  # Most likely its framework's API has changed.
+            versions = _versions(("torch", *adapter.packages))
+            message += f" (with {', '.join(f'{package} {version}' for package, version in versions.items())})"
+        raise LoadError("error", message, subject_traceback(error)) from None
     finally:
         # Frameworks collect garbage often, and each time would walk every object that they have imported.
         gc.freeze()

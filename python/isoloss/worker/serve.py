@@ -1,5 +1,6 @@
 """The worker's end of the protocol."""
 
+import importlib
 import json
 import os
 import shutil
@@ -35,6 +36,17 @@ def _prepare_environment(scratch: Path) -> None:
         stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
 
 
+def _repro(subject: loading.Subject, request: dict[str, Any]) -> dict[str, Any]:
+    script = importlib.import_module("isoloss.repro.script")
+    try:
+        return {"status": "ok", "script": script.script_for(subject, request)}
+    except script.NoScript as reason:
+        return {"status": "unsupported", "message": str(reason)}
+    except Exception as error:  # The finding stands, with a script that calls `isoloss replay`.
+        traceback.print_exc()
+        return {"status": "error", "message": repr(error)}
+
+
 def _answer_requests(runner: socket.socket, scratch: Path) -> None:
     groups: Groups | None = None
     for line in runner.makefile("rb"):
@@ -49,6 +61,9 @@ def _answer_requests(runner: socket.socket, scratch: Path) -> None:
                 subject = loading.load(request)
                 groups = Groups(subject, scratch, runner)
                 reply = {"status": "ok", **subject.description()}
+            elif request["op"] == "repro":
+                assert groups is not None
+                reply = _repro(groups.subject, request)
             else:
                 assert groups is not None
                 reply = groups.run(request)

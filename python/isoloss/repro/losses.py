@@ -1,23 +1,29 @@
 """Each objective as a user would write it: every term's summed losses, and what its mean divides by."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+
+Batch = dict[str, Tensor]
 
 
-def counts(case, batch):
+def counts(case: Any, batch: Batch) -> dict[str, int]:
     if case.objective == "reward":
         return {"loss": len(batch["chosen_ids"])}
     return {name: int(count) for name, count in case.counts(batch).items()}
 
 
-def pairwise_reward(chosen_ids, rejected_ids, chosen, rejected):
+def pairwise_reward(chosen_ids: Tensor, rejected_ids: Tensor, chosen: Tensor, rejected: Tensor) -> Tensor:
     differs = chosen_ids != rejected_ids
     span = (differs.cumsum(1) > 0) & ((chosen_ids != 0) | (rejected_ids != 0))
     span[~differs.any(1), -1] = True
     return (-F.logsigmoid(chosen - rejected) * span).sum(1) / span.sum(1)
 
 
-def returns_of(log_probs, values, batch, response):
+def returns_of(log_probs: Tensor, values: Tensor, batch: Batch, response: Tensor) -> Tensor:
     last = response & (response.flip(1).cumsum(1).flip(1) == 1)
     rewards = -0.1 * (log_probs - batch["reference_log_probs"]) + last * batch["score"].clamp(-5, 5)
     rewards, values = rewards * response, values * response
@@ -28,7 +34,7 @@ def returns_of(log_probs, values, batch, response):
     return torch.stack(advantages[::-1], 1) + values
 
 
-def loss_sums(case, forward, batch, dtype=torch.float32):
+def loss_sums(case: Any, forward: Callable[[Tensor], Any], batch: Batch, dtype: torch.dtype = torch.float32) -> Batch:
     """`forward(input_ids)` runs the model. The losses are computed in `dtype`."""
     batch = {name: each.to(dtype) if each.is_floating_point() else each for name, each in batch.items()}
     if case.objective == "reward":
@@ -45,7 +51,7 @@ def loss_sums(case, forward, batch, dtype=torch.float32):
     if case.objective == "causal-lm":
         return {"loss": -log_probs.sum()}
 
-    values = output[1][:, :-1].to(dtype) if isinstance(output, tuple) else None
+    values: Any = output[1][:, :-1].to(dtype) if isinstance(output, tuple) else None
     if case.objective == "two-heads":
         return {"lm": -log_probs.sum(), "value": (values - batch["returns"])[batch["value_mask"]].square().sum()}
     if case.objective == "log-probs":

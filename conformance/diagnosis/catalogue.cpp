@@ -1,0 +1,93 @@
+#include "isoloss/conformance/diagnosis/catalogue.h"
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+#include <string>
+
+namespace isoloss::conformance {
+namespace {
+
+constexpr auto kFaults = std::to_array<Fault>({
+    {"loss-summed", "The log adds up the window's losses instead of averaging them.",
+     "Log the sum of the shares that go into backward."},
+    {"loss-divided-twice", "The log divides a loss that was already scaled for accumulation.",
+     "Add up the scaled losses, and do not divide again."},
+    {"loss-last-micro-batch", "The log shows one micro-batch, not the step.",
+     "Accumulate the loss over the window, and log it once a step."},
+    {"loss-rank-local", "The log shows only rank 0's part of the batch.", "All-reduce the loss before logging it."},
+    {"loss-carries-amp-scale", "The logged loss is multiplied by the fp16 factor.",
+     "Log the loss from before the scaler touches it."},
+    {"loss-low-precision", "The loss is computed or summed in bf16 or fp16, which keep two or three digits.",
+     "Upcast the model's outputs to fp32 before the loss, and keep running sums in fp32."},
+    {"eval-tail", "Evaluation drops or repeats the last samples, or averages the means of unequal batches.",
+     "Add up losses and counts over every sample once, and divide at the end."},
+    {"mean-of-means", "Each micro-batch's mean gets equal weight, so short sequences count for more.",
+     "Sum the token losses and divide once by the step's token count."},
+    {"mean-of-rank-means", "Each rank divides by its own token count, so a rank with few targets counts for more.",
+     "All-reduce the token count before dividing by it."},
+    {"not-divided", "Nothing divides by the accumulation count, so the result grows with it.",
+     "Divide in exactly one place: pass the step's token count to the loss, or divide each mean by the window's "
+     "length."},
+    {"divided-twice", "The gradient is divided by the accumulation count twice.",
+     "Divide in exactly one place, whatever the model returns."},
+    {"world-factor", "The result is off by the world size.",
+     "With a global token count, multiply by the world size once if the ranks' gradients are averaged, and not at all "
+     "if they are summed."},
+    {"count-before-shift", "The divisor counts each row's first label, which nothing predicts.",
+     "Count labels[:, 1:]."},
+    {"short-window-divisor", "A short last window is divided by the full accumulation count.",
+     "Divide by what the window really holds."},
+    {"short-window-dropped", "A short last window never gets its step.", "Step at the end of the data too."},
+    {"empty-batch-nan", "A micro-batch or rank without a target takes the mean 0/0.",
+     "Sum the token losses, and divide by the step's count, which is not 0."},
+    {"aux-loss-scale", "A second loss term is scaled differently from the first.",
+     "Divide each term by its own count over the step, and scale their sum once."},
+    {"micro-batch-lost", "Some micro-batches' gradients never reach the update.",
+     "Clear gradients once a step, and add to them rather than overwrite them."},
+    {"replicas-diverge", "A gradient is not synchronised, so ranks end up with different weights.",
+     "Reduce every parameter's gradient before the step."},
+    {"output-altered", "Forward does not give what the model returned.",
+     "Return the model's output untouched, and scale the loss in backward."},
+    {"gradient-misrouted", "Each output gets the gradient that belongs to another.",
+     "Pair outputs and upstream gradients by name or by position, in one order."},
+    {"unused-output", "An output or parameter without a gradient breaks the step.",
+     "Treat a missing gradient as zero, and join every collective on every rank."},
+    {"clip-before-unscale", "Gradients are clipped while they still carry the fp16 factor.",
+     "Unscale first, then clip."},
+    {"amp-scale-leak", "The update is off by the fp16 factor.", "Scale the loss once and unscale the gradients once."},
+    {"overflow-rank-local", "Only the rank that overflowed skips the step.",
+     "All-reduce the overflow flag, or check the gradients after they are reduced."},
+    {"schedule-on-skip", "The learning rate advances on a step that was skipped.",
+     "Step the schedule only when the optimizer has stepped."},
+    {"scaler-not-restored", "The scaler starts afresh after a resume.",
+     "Save and load the scaler's state with the optimizer's."},
+    {"norm-partial", "Clipping uses the norm of one stage, or counts each replica's copy.",
+     "Add up squared norms over stages and shards, each parameter once."},
+    {"tied-gradient", "The stages that share a weight each apply only their own gradient.",
+     "Sum a tied weight's gradient over its stages before the step."},
+    {"input-not-routed", "An input does not reach every stage that reads it.",
+     "Send each input to its readers, or raise on every rank when one lacks it."},
+    {"labels-mispaired", "The last stage pairs its outputs with another micro-batch's labels.",
+     "Keep labels under their micro-batch's index, not in a separate queue."},
+    {"name-dependent", "The same model behaves differently under another class name.",
+     "Decide by a tensor's dtype or an explicit option, never by a name."},
+    {"boundary-assumption", "A stage boundary assumes something about the dtype, strides or number of its values.",
+     "Send dtype, shape and the need for a gradient with each tensor, and make it contiguous first."},
+    {"shape-cached", "A stage boundary keeps the first shapes that it saw.", "Send each tensor's shape with it."},
+    {"skip-not-routed", "Values reach only the next stage.",
+     "Route a value to every stage that reads it, or relay it through those between."},
+    {"scaled-per-stage", "Each stage repeats the accumulation scaling.", "Scale the loss once, on the last stage."},
+});
+
+}  // namespace
+
+std::span<const Fault> all_faults() { return kFaults; }
+
+const Fault& fault_named(std::string_view id) {
+  const auto* const fault = std::ranges::find(kFaults, id, &Fault::id);
+  if (fault == kFaults.end()) throw std::logic_error("no fault has the id " + std::string(id));
+  return *fault;
+}
+
+}  // namespace isoloss::conformance

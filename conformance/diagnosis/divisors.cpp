@@ -1,0 +1,112 @@
+#include "isoloss/conformance/diagnosis/divisors.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "isoloss/conformance/weights.h"
+#include "isoloss/reports/words.h"
+
+namespace isoloss::conformance {
+namespace {
+
+constexpr size_t kMostUnknowns = 16;
+
+struct Fit {
+  std::vector<double> shares;
+  double residual = 0;  // relative
+  bool fits = false;
+};
+
+std::optional<Fit> fit(const Products& products, double tolerance) {
+  std::optional<std::vector<double>> shares = products.best_weights();
+  if (!shares || !std::isfinite(products.observed_squared)) return std::nullopt;
+  std::vector<double> known = *shares;
+  for (size_t i = 0; i < known.size(); ++i) {
+    if (std::isnan(known[i])) {
+      known[i] = 0;
+    } else if (std::abs(known[i]) * std::sqrt(products.gram[i][i]) <= tolerance) {
+      (*shares)[i] = 0;
+    }
+  }
+  const double distance = products.distance_to(known);
+  return Fit{*shares, distance == 0 ? 0 : distance / std::sqrt(products.observed_squared), distance <= tolerance};
+}
+
+std::optional<Fit> fit_update(const Inquiry& inquiry, size_t step) {
+  if (overflows(inquiry.c(), inquiry.c().steps[step]) || (step > 0 && inquiry.c().momentum != 0)) return std::nullopt;
+  const Products& products = inquiry.experiments.products(inquiry.trial, step);
+  return fit(products, update_tolerance(inquiry.trial, step, std::sqrt(products.observed_squared)));
+}
+
+// One loss cannot tell the micro-batches apart, so the same split is run with other tokens until the losses do.
+std::optional<Fit> fit_loss(const Inquiry& inquiry, size_t step, size_t unknowns) {
+  std::vector<Weights> sums(unknowns);
+  Weights losses;
+  double tolerance = 0;
+  for (size_t run = 0; run < unknowns + 3; ++run) {
+    const Trial& trial = run == 0 ? inquiry.trial : inquiry.run(with_other_tokens(inquiry.c(), static_cast<int>(run)));
+    if (trial.expected.size() <= step || trial.observed.ranks[0].size() <= step) continue;
+    const Expected& want = trial.expected[step];
+    const double loss = trial.observed.ranks[0][step].loss.value_or(NAN);
+    if (!std::isfinite(loss)) return std::nullopt;
+    losses[""].push_back(loss);
+    for (size_t i = 0; i < unknowns; ++i) sums[i][""].push_back(flattened(want.exact.loss_sums)[i]);
+    tolerance = std::hypot(tolerance, want.loss_tolerance * std::max(1.0, std::abs(loss / want.exact.loss)));
+  }
+  if (losses[""].size() <= unknowns) return std::nullopt;
+  return fit(products_of(sums, losses), tolerance);
+}
+
+std::string describe_all(const std::vector<double>& divisors, const Case& c) {
+  std::vector<std::string> words;
+  for (const double divisor : divisors) {
+    words.push_back(std::isnan(divisor)   ? "(empty)"
+                    : std::isinf(divisor) ? "(left out)"
+                                          : fmt::format("{:.4g}", divisor));
+  }
+  if (std::ranges::count(words, words.front()) == std::ssize(words)) return words.front();
+  const size_t parts = c.replicas() * terms_of(c.objective).size();
+  const auto length = static_cast<ptrdiff_t>(words.size() / parts);
+  std::vector<std::string> windows;
+  for (auto begin = words.begin(); begin != words.end(); begin += length)
+    windows.push_back(reports::listed({begin, begin + length}));
+  return fmt::format("{}", fmt::join(windows, " | "));
+}
+
+}  // namespace
+
+std::optional<reports::Divisors> measure_divisors(const Inquiry& inquiry) {
+  const Aspect aspect = inquiry.judgement.aspect;
+  const auto step = static_cast<size_t>(inquiry.judgement.step);
+  if ((aspect != Aspect::kLoss && aspect != Aspect::kUpdate) || inquiry.c().evaluate) return std::nullopt;
+  std::vector<double> right = flattened(right_shares(inquiry.c(), inquiry.c().steps[step]));
+  if (right.size() > kMostUnknowns) return std::nullopt;
+  const std::optional<Fit> found =
+      aspect == Aspect::kLoss ? fit_loss(inquiry, step, right.size()) : fit_update(inquiry, step);
+  if (!found) return std::nullopt;
+
+  // Clipping is part of the right weighting.
+  const double size = norm(inquiry.trial.expected[step].exact.gradient);
+  const double clip =
+      aspect == Aspect::kUpdate ? std::min(1.0, inquiry.c().max_grad_norm.value_or(INFINITY) / size) : 1;
+  reports::Divisors divisors{
+      .of = aspect == Aspect::kLoss ? "loss" : "update", .residual = found->residual, .fits = found->fits};
+  for (size_t i = 0; i < right.size(); ++i) {
+    divisors.observed.push_back(1 / found->shares[i]);
+    divisors.expected.push_back(1 / (clip * right[i]));
+  }
+  return divisors;
+}
+
+std::string describe(const reports::Divisors& divisors, const Case& c) {
+  if (!divisors.fits) {
+    return fmt::format("No weighting of the micro-batches gives this {}: the best is off by {:.2g}%.", divisors.of,
+                       100 * divisors.residual);
+  }
+  return fmt::format("The {} divides by {}, where {} is right.", divisors.of, describe_all(divisors.observed, c),
+                     describe_all(divisors.expected, c));
+}
+
+}  // namespace isoloss::conformance

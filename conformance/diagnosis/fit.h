@@ -1,0 +1,35 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "isoloss/conformance/trial.h"
+
+namespace isoloss::conformance {
+
+// The inner products that tell how near an observed vector lies to any weighted sum of some others.
+struct Products {
+  std::vector<std::vector<double>> gram;
+  std::vector<double> with_observed;
+  double observed_squared = 0;
+
+  double norm_of(const std::vector<double>& weights) const;
+  double distance_to(const std::vector<double>& weights) const;
+  // The least-squares weights, with NaN for a vector that is zero. Nothing if the others are too nearly dependent.
+  std::optional<std::vector<double>> best_weights() const;
+};
+
+// Over the parameters that `observed` has.
+Products products_of(const std::vector<Weights>& vectors, const Weights& observed);
+
+// The reference gradient of each term of each micro-batch alone, term after term.
+std::vector<Weights> single_gradients(Oracle& oracle, const Trial& trial, size_t step);
+
+Weights observed_update(const Trial& trial, size_t step, size_t rank = 0);
+
+// How far an observed update may lie from a prediction of this size.
+double update_tolerance(const Trial& trial, size_t step, double size);
+
+std::vector<double> flattened(const PerMicroBatch& values);
+
+}  // namespace isoloss::conformance

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <vector>
+
+#include "isoloss/conformance/diagnosis/inquiry.h"
+
+namespace isoloss::conformance {
+
+// A fault that is no mere weighting of micro-batches. `holds` tests its prediction, on fresh cases too.
+struct Hypothesis {
+  const char* fault;
+  bool (*holds)(const Inquiry&);
+};
+
+std::vector<Hypothesis> step_hypotheses();
+std::vector<Hypothesis> scaling_hypotheses();
+std::vector<Hypothesis> pipeline_hypotheses();
+
+// Whether in each judged step every rank's update is the predicted one.
+bool updates_are(const Trial& trial, const std::function<Weights(size_t step)>& predicted);
+
+// The stage that holds a parameter; the first for a tied one.
+int stage_of(const Case& c, const std::string& parameter);
+
+}  // namespace isoloss::conformance

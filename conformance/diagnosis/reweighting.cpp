@@ -1,0 +1,206 @@
+#include "isoloss/conformance/diagnosis/reweighting.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "isoloss/conformance/diagnosis/weightings.h"
+#include "isoloss/conformance/draw.h"
+#include "isoloss/conformance/generators.h"
+#include "isoloss/conformance/judges.h"
+
+namespace isoloss::conformance {
+namespace {
+
+// Faults that act one after the other.
+using Chain = std::vector<const Weighting*>;
+
+// One step of one trial.
+struct Evidence {
+  const Trial* trial;
+  size_t step;
+  std::vector<Place> places;
+};
+
+Evidence evidence_of(const Trial& trial, size_t index) {
+  const Case& c = trial.c;
+  const Step& step = c.steps[index];
+  const std::vector<Term> terms = terms_of(c.objective);
+  const std::vector<double> shares = flattened(right_shares(c, step));
+  const int length = static_cast<int>(step.front().size());
+  const auto first_labels =
+      std::ranges::count_if(samples_in_order(step), [](const Sample& s) { return s.labels[0] != kNoTarget; });
+  Evidence evidence{&trial, index};
+  for (size_t term = 0; term < terms.size(); ++term) {
+    std::vector<double> counts;
+    for (const MicroBatch* batch : micro_batches(step)) counts.push_back(count_of(c, term, *batch));
+    for (int i = 0; i < std::ssize(counts); ++i) {
+      const auto window = counts.begin() + (i - (i % length));
+      evidence.places.push_back({.share = shares[evidence.places.size()],
+                                 .weight = terms[term].weight,
+                                 .other_weight = terms[terms.size() - 1 - term].weight,
+                                 .is_second_term = term == 1,
+                                 .count = counts[i],
+                                 .rank_count = std::reduce(window, window + length),
+                                 .step_count = std::reduce(counts.begin(), counts.end()),
+                                 .first_labels = static_cast<double>(first_labels),
+                                 .index = i % length,
+                                 .length = length,
+                                 .accumulation_steps = c.accumulation_steps,
+                                 .rank = i / length,
+                                 .ranks = c.replicas(),
+                                 .scale = index > 0  ? trial.expected[index - 1].scale
+                                          : c.scaler ? c.scaler->initial
+                                                     : 1});
+    }
+  }
+  return evidence;
+}
+
+std::vector<double> shares_under(const Chain& chain, const Evidence& evidence) {
+  std::vector<double> shares;
+  for (Place place : evidence.places) {
+    for (const Weighting* weighting : chain) place.share = weighting->share(place);
+    shares.push_back(place.share);
+  }
+  return shares;
+}
+
+bool predicts(const Chain& chain, const Evidence& evidence, Aspect aspect, Experiments& experiments) {
+  const Trial& trial = *evidence.trial;
+  const Expected& want = trial.expected[evidence.step];
+  std::vector<double> shares = shares_under(chain, evidence);
+  if (aspect == Aspect::kLoss) {
+    const std::vector<double> sums = flattened(want.exact.loss_sums);
+    const double loss = std::inner_product(shares.begin(), shares.end(), sums.begin(), 0.0);
+    const double growth = std::max(1.0, std::abs(loss) / std::max(1.0, std::abs(want.exact.loss)));
+    return std::abs(trial.observed.ranks[0][evidence.step].loss.value_or(NAN) - loss) <=
+           2 * growth * want.loss_tolerance;
+  }
+  const Products& products = experiments.products(trial, evidence.step);
+  const double clip = std::min(1.0, trial.c.max_grad_norm.value_or(INFINITY) * want.lr / products.norm_of(shares));
+  for (double& share : shares) share *= clip;
+  return products.distance_to(shares) <= update_tolerance(trial, evidence.step, products.norm_of(shares));
+}
+
+// The counterexample's settings on a split in which no two of the numbers that a fault might divide by are equal.
+Case probe(const Inquiry& inquiry, int replicas, int length, bool short_window, int index) {
+  Case c = inquiry.c();
+  const auto draw = [&] {
+    Declaration declaration = inquiry.experiments.lab().declaration();
+    declaration.uniform_shapes = c.uniform_shapes;
+    return draw_case(declaration,
+                     {.world_size = replicas,
+                      .accumulation_steps = length,
+                      .counts = Counts::kUneven,
+                      .rows = 2,
+                      .unbroken = c.objective == Objective::kReward || c.objective == Objective::kAdvantages});
+  };
+  c.steps = generate(draw, 0, "weighting", index).steps;
+  c.accumulation_steps = length + (short_window ? 2 : 0);
+  c.model.seed = index;
+  c.model.overflows = false;
+  c.max_grad_norm.reset();
+  c.resume_after = 0;
+  // A small factor, so that an update which is divided by it still stands out from the rounding of the weights.
+  if (c.scaler) c.scaler->initial = index % 2 == 0 ? 8 : 16;
+  if (c.pipeline && index % 2 == 1) c.pipeline->cuts.clear();
+  return c;
+}
+
+// They have ranks and a short window only if the counterexample does, since the subject may have other faults there.
+std::vector<Case> probes(const Inquiry& inquiry) {
+  const int most =
+      inquiry.c().replicas() == 1 ? 1 : inquiry.experiments.lab().declaration().max_world / inquiry.c().stages();
+  std::vector<Case> cases{probe(inquiry, std::min(2, most), 5, false, 0),
+                          probe(inquiry, std::min(3, most), most == 2 ? 3 : 2, false, 1)};
+  if (has_short_window(inquiry.c())) cases.push_back(probe(inquiry, std::min(2, most), 3, true, 2));
+  return cases;
+}
+
+// The shortest chains that predict all the evidence.
+std::vector<Chain> explain(const std::vector<const Weighting*>& suspects,
+                           const std::function<bool(const Chain&)>& fits) {
+  if (fits({})) return {Chain{}};
+  std::vector<Chain> chains;
+  for (const Weighting* suspect : suspects) {
+    if (fits({suspect})) chains.push_back({suspect});
+  }
+  if (!chains.empty()) return chains;
+  for (auto first = suspects.begin(); first != suspects.end(); ++first) {
+    for (auto second = first + 1; second != suspects.end(); ++second) {
+      if (std::string_view((*first)->fault) != (*second)->fault && fits({*first, *second}))
+        chains.push_back({*first, *second});
+    }
+  }
+  return chains;
+}
+
+// Those of the chain's faults without which the counterexample would look different, or all if each hides the others.
+std::vector<std::string> active_faults(const Chain& chain, const Evidence& counterexample) {
+  std::vector<std::string> faults;
+  for (const Weighting* weighting : chain) {
+    Chain others = chain;
+    std::erase(others, weighting);
+    const auto close = [](double a, double b) { return std::abs(a - b) <= 1e-9 * std::abs(a); };
+    if (!std::ranges::equal(shares_under(chain, counterexample), shares_under(others, counterexample), close)) {
+      faults.emplace_back(weighting->fault);
+    }
+  }
+  if (faults.empty()) std::ranges::transform(chain, std::back_inserter(faults), &Weighting::fault);
+  return faults;
+}
+
+}  // namespace
+
+std::vector<std::string> weighting_faults(const Inquiry& inquiry) {
+  const Case& c = inquiry.c();
+  const Aspect aspect = inquiry.judgement.aspect;
+  const auto step = static_cast<size_t>(inquiry.judgement.step);
+  if ((aspect != Aspect::kLoss && aspect != Aspect::kUpdate) || c.evaluate) return {};
+  const bool shows_gradient =
+      !overflows(c, c.steps[step]) && (step == 0 || c.momentum == 0) && !judge_replicas(inquiry.trial).fails();
+  if (aspect == Aspect::kUpdate && !shows_gradient) return {};
+
+  std::vector<Evidence> evidence{evidence_of(inquiry.trial, step)};
+  const auto fits = [&](Aspect of, size_t from = 0) {
+    return [&, of, from](const Chain& chain) {
+      return std::all_of(evidence.begin() + static_cast<ptrdiff_t>(from), evidence.end(),
+                         [&](const Evidence& each) { return predicts(chain, each, of, inquiry.experiments); });
+    };
+  };
+  const auto suspects = [](const std::function<bool(const Weighting&)>& chosen) {
+    std::vector<const Weighting*> found;
+    for (const Weighting& weighting : all_weightings()) {
+      if (chosen(weighting)) found.push_back(&weighting);
+    }
+    return found;
+  };
+  if (explain(suspects([](const Weighting&) { return true; }), fits(aspect)).empty()) return {};
+  for (const Case& each : probes(inquiry)) {
+    const Trial& trial = inquiry.run(each);
+    if (!is_whole(trial) || (aspect == Aspect::kUpdate && judge_replicas(trial).fails())) return {};
+    evidence.push_back(evidence_of(trial, 0));
+  }
+
+  const auto of_update = suspects([](const Weighting& weighting) { return weighting.reach != Reach::kLog; });
+  std::vector<Chain> chains = explain(of_update, fits(Aspect::kUpdate, aspect == Aspect::kUpdate ? 0 : 1));
+  if (aspect == Aspect::kLoss) {
+    // A loss that is too large is `not-divided` if the update is too, and `loss-summed` otherwise.
+    std::set<const Weighting*> in_update;
+    for (const Chain& chain : chains) in_update.insert(chain.begin(), chain.end());
+    chains = explain(suspects([&](const Weighting& w) { return in_update.contains(&w); }), fits(aspect));
+    if (chains.empty()) {
+      chains =
+          explain(suspects([&](const Weighting& w) { return w.reach != Reach::kUpdate || in_update.contains(&w); }),
+                  fits(aspect));
+    }
+  }
+
+  std::set<std::vector<std::string>> answers;
+  for (const Chain& chain : chains) answers.insert(active_faults(chain, evidence.front()));
+  return answers.size() == 1 ? *answers.begin() : std::vector<std::string>{};
+}
+
+}  // namespace isoloss::conformance

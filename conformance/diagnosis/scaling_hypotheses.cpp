@@ -1,0 +1,114 @@
+#include <algorithm>
+#include <cmath>
+
+#include "isoloss/conformance/diagnosis/hypotheses.h"
+#include "isoloss/conformance/weights.h"
+
+namespace isoloss::conformance {
+namespace {
+
+using NormOf = std::function<double(const Trial&, const Weights& gradient, const std::string& parameter)>;
+
+// The update is the right one, but clipped as if the gradient had this norm. Without clipping it is right.
+bool clips_by(const Inquiry& inquiry, const NormOf& norm_of) {
+  if (inquiry.judgement.aspect != Aspect::kUpdate || !inquiry.c().max_grad_norm) return false;
+  const auto predicted = [&](const Trial& trial) {
+    return updates_are(trial, [&](size_t step) {
+      const Expected& want = trial.expected[step];
+      Weights update = want.exact.gradient;
+      for (auto& [name, values] : update) {
+        const double clip =
+            std::min(1.0, trial.c.max_grad_norm.value_or(INFINITY) / norm_of(trial, want.exact.gradient, name));
+        for (double& value : values) value *= -want.lr * clip;
+      }
+      return update;
+    });
+  };
+  return inquiry.always(predicted) && inquiry.is_cured_by([](Case& c) { c.max_grad_norm.reset(); });
+}
+
+bool clip_before_unscale(const Inquiry& inquiry) {
+  return clips_by(inquiry, [](const Trial& trial, const Weights& gradient, const std::string&) {
+    return norm(gradient) * (trial.c.scaler ? trial.c.scaler->initial : 1);
+  });
+}
+
+double norm_of_stage(const Case& c, Weights gradient, int stage) {
+  std::erase_if(gradient, [&](const auto& entry) { return stage_of(c, entry.first) != stage; });
+  return norm(gradient);
+}
+
+bool norm_partial(const Inquiry& inquiry) {
+  const std::vector<NormOf> norms{
+      [](const Trial& t, const Weights& g, const std::string&) { return norm(g) * std::sqrt(t.c.replicas()); },
+      [](const Trial& t, const Weights& g, const std::string& name) {
+        return norm_of_stage(t.c, g, stage_of(t.c, name));
+      },
+      [](const Trial& t, const Weights& g, const std::string&) { return norm_of_stage(t.c, g, 0); },
+      [](const Trial& t, const Weights& g, const std::string&) { return norm_of_stage(t.c, g, t.c.stages() - 1); }};
+  return std::ranges::any_of(norms, [&](const NormOf& norm_of) { return clips_by(inquiry, norm_of); });
+}
+
+// At the first overflow, exactly the ranks that had one keep their weights.
+bool overflow_rank_local(const Inquiry& inquiry) {
+  return inquiry.c().replicas() > 1 && inquiry.c().model.overflows && inquiry.always([](const Trial& trial) {
+    const auto found = std::ranges::find_if(trial.c.steps, [&](const Step& step) { return overflows(trial.c, step); });
+    const auto step = static_cast<size_t>(found - trial.c.steps.begin());
+    if (step >= trial.expected.size()) return false;
+    bool is_local = trial.c.replicas() == 1;
+    for (size_t rank = 0; rank < found->size(); ++rank) {
+      if (trial.observed.ranks[rank].size() <= step) return false;
+      const bool stayed = norm(observed_update(trial, step, rank)) == 0;
+      if (stayed != overflows(trial.c, {(*found)[rank]})) return false;
+      is_local = is_local || !stayed;
+    }
+    return is_local;
+  });
+}
+
+bool schedule_on_skip(const Inquiry& inquiry) {
+  return inquiry.judgement.aspect == Aspect::kUpdate && inquiry.c().model.overflows &&
+         inquiry.always([](const Trial& trial) {
+           return updates_are(trial, [&](size_t step) {
+             return scaled(trial.expected[step].update,
+                           trial.c.lr * std::pow(trial.c.lr_decay, step) / trial.expected[step].lr);
+           });
+         });
+}
+
+// The reported factors are those of a scaler that loses its count of clean steps at the resume, and perhaps its factor.
+bool restarts(const Trial& trial, bool loses_factor) {
+  if (!trial.c.scaler || !trial.c.scaler->is_dynamic()) return true;
+  double scale = trial.c.scaler->initial;
+  int clean_steps = 0;
+  for (int step = 0; step < std::ssize(trial.observed.ranks[0]); ++step) {
+    if (step == trial.c.resume_after) {
+      clean_steps = 0;
+      if (loses_factor) scale = trial.c.scaler->initial;
+    }
+    if (++clean_steps % trial.c.scaler->growth_interval == 0) scale *= 2;
+    if (trial.observed.ranks[0][step].numbers("scale") != std::vector{scale}) return false;
+  }
+  return true;
+}
+
+bool scaler_not_restored(const Inquiry& inquiry) {
+  if (inquiry.judgement.value != "scale" || inquiry.c().resume_after == 0) return false;
+  // A scaler that never grows looks the same until it is left to run unbroken.
+  const Trial& unbroken = inquiry.run(inquiry.edited([](Case& c) { c.resume_after = 0; }));
+  return is_whole(unbroken) && !inquiry.property.judge(unbroken).fails() && (inquiry.always([](const Trial& trial) {
+           return restarts(trial, true);
+         }) || inquiry.always([](const Trial& trial) { return restarts(trial, false); }));
+}
+
+}  // namespace
+
+std::vector<Hypothesis> scaling_hypotheses() {
+  return {{"clip-before-unscale", clip_before_unscale},
+          {"norm-partial", norm_partial},
+          {"overflow-rank-local", overflow_rank_local},
+          {"schedule-on-skip", schedule_on_skip},
+          {"scaler-not-restored", scaler_not_restored}};
+}
+
+}  // namespace isoloss::conformance

@@ -1,0 +1,166 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "isoloss/conformance/diagnosis/hypotheses.h"
+#include "isoloss/conformance/judges.h"
+#include "isoloss/conformance/weights.h"
+
+namespace isoloss::conformance {
+namespace {
+
+bool shows_nan(const Trial& trial) {
+  return !trial.observed.ranks.empty() &&
+         std::ranges::any_of(trial.observed.ranks.front(), [](const StepObservation& step) {
+           return std::isnan(step.loss.value_or(0)) || std::isnan(norm(step.weights));
+         });
+}
+
+bool empty_batch_nan(const Inquiry& inquiry) {
+  if (!has_empty_micro_batch(inquiry.c()) || !std::isnan(inquiry.judgement.error) || !shows_nan(inquiry.trial))
+    return false;
+  const Trial& filled = inquiry.run(inquiry.edited([](Case& c) {
+    for_each_micro_batch(c, [](MicroBatch& batch) {
+      Sample& sample = batch.front();
+      const auto second = std::ranges::find(sample.attention_mask, 1) - sample.attention_mask.begin() + 1;
+      if (targets(batch) == 0) sample.labels[second] = sample.input_ids[second];
+    });
+  }));
+  return !filled.observed.ranks.empty() && !shows_nan(filled) &&
+         shows_nan(inquiry.run(with_other_tokens(inquiry.c(), 1)));
+}
+
+bool lacks_last_step(const Trial& trial) {
+  if (trial.observed.ranks.empty()) return false;
+  const size_t last = trial.c.steps.size() - 1;
+  return trial.observed.ranks[0].size() == last || (is_whole(trial) && norm(observed_update(trial, last)) == 0);
+}
+
+bool short_window_dropped(const Inquiry& inquiry) {
+  if (!has_short_window(inquiry.c()) || !lacks_last_step(inquiry.trial)) return false;
+  const Trial& full = inquiry.run(inquiry.edited([](Case& c) {
+    for (Window& window : c.steps.back()) window.resize(c.accumulation_steps, MicroBatch(window.front()));
+  }));
+  return is_whole(full) && !lacks_last_step(full) && lacks_last_step(inquiry.run(with_other_tokens(inquiry.c(), 1)));
+}
+
+// Where ranks differ after the first step, each has moved along the gradients of its own micro-batches alone.
+bool kept_own_gradients(const Trial& trial, Oracle& oracle) {
+  if (trial.expected.empty() ||
+      std::ranges::any_of(trial.observed.ranks, [](const auto& rank) { return rank.empty(); }))
+    return false;
+  Weights differing = observed_update(trial, 0);
+  const Weights last = observed_update(trial, 0, trial.c.replicas() - 1);
+  std::erase_if(differing, [&](const auto& entry) { return entry.second == last.at(entry.first); });
+  if (differing.empty()) return false;
+  Case first_rank = trial.c;
+  first_rank.steps.front().resize(1);
+  const Products products =
+      products_of(single_gradients(oracle, {.c = first_rank, .expected = trial.expected}, 0), differing);
+  // A parameter may be too small to tell many micro-batches apart. Then this case contradicts nothing.
+  std::vector<double> weights = products.best_weights().value_or(std::vector<double>{});
+  std::ranges::replace_if(weights, [](double weight) { return std::isnan(weight); }, 0);
+  return weights.empty() || products.distance_to(weights) <= update_tolerance(trial, 0, norm(differing));
+}
+
+bool replicas_diverge(const Inquiry& inquiry) {
+  if (inquiry.c().replicas() == 1 || !inquiry.completed() || inquiry.c().model.overflows || shows_nan(inquiry.trial))
+    return false;
+  if (inquiry.judgement.aspect != Aspect::kUpdate && inquiry.judgement.aspect != Aspect::kReplicas) return false;
+  Oracle& oracle = inquiry.experiments.lab().oracle();
+  return judge_replicas(inquiry.trial).fails() && kept_own_gradients(inquiry.trial, oracle) &&
+         kept_own_gradients(inquiry.run(with_other_tokens(inquiry.c(), 1)), oracle);
+}
+
+// The error is no more than a few roundings in the model's dtype, and goes away with that dtype.
+bool loss_low_precision(const Inquiry& inquiry) {
+  if (inquiry.judgement.aspect != Aspect::kLoss || inquiry.c().dtype == Dtype::kFp32) return false;
+  const bool is_rounding = inquiry.always([](const Trial& trial) {
+    if (trial.c.dtype == Dtype::kFp32) return !judge_loss(trial).fails();
+    const Judgement judgement = judge_loss(trial);
+    const double roundings = 4 + (2 * std::sqrt(trial.c.accumulation_steps));
+    const double size = std::max(1.0, std::abs(judgement.expected.value_or(NAN)));
+    return judgement.observed && judgement.error <= roundings * unit_rounding(trial.c.dtype) * size;
+  });
+  if (!is_rounding) return false;
+  return std::ranges::count(inquiry.experiments.lab().declaration().dtypes, Dtype::kFp32) == 0 ||
+         inquiry.is_right_in(inquiry.edited([](Case& c) {
+           c.dtype = Dtype::kFp32;
+           c.scaler.reset();
+         }));
+}
+
+enum class Tail : uint8_t { kKept, kBatchDropped, kRoundDropped, kBatchesFilled, kRanksFilled };
+enum class Pooling : uint8_t { kTargets, kBatches, kSamples };
+
+// A loader fills a ragged tail with the first samples again.
+double evaluation_loss(const Trial& trial, const std::vector<double>& sums, Tail tail, Pooling pooling) {
+  const std::vector<Sample> samples = samples_in_order(trial.c.steps.front());
+  const size_t size = samples.size();
+  const size_t rows = trial.c.steps[0][0][0].size();
+  const size_t ranks = trial.c.replicas();
+  const size_t round = rows * ranks;
+  const size_t end = std::array{size, size / rows * rows, size / round * round, (size + round - 1) / round * round,
+                                (size + ranks - 1) / ranks * ranks}
+                         .at(static_cast<size_t>(tail));
+  double total = 0;
+  double weights = 0;
+  for (size_t begin = 0; begin < end; begin += rows) {
+    double sum = 0;
+    double count = 0;
+    double real = 0;
+    for (size_t i = begin; i < std::min(end, begin + rows); ++i) {
+      sum += sums[i % size];
+      count += samples[i % size].targets();
+      real += i < size ? 1 : 0;
+    }
+    const double weight = pooling == Pooling::kTargets ? count : pooling == Pooling::kBatches ? 1 : real;
+    total += weight * sum / count;
+    weights += weight;
+  }
+  return total / weights;
+}
+
+bool eval_tail(const Inquiry& inquiry) {
+  if (!inquiry.c().evaluate || inquiry.judgement.aspect != Aspect::kLoss) return false;
+  for (const Tail tail :
+       {Tail::kKept, Tail::kBatchDropped, Tail::kRoundDropped, Tail::kBatchesFilled, Tail::kRanksFilled}) {
+    for (const Pooling pooling : {Pooling::kTargets, Pooling::kBatches, Pooling::kSamples}) {
+      const auto predicted = [&](const Trial& trial) {
+        if (!is_whole(trial)) return false;
+        const Step singly = as_evaluation(trial.c, samples_in_order(trial.c.steps[0]), 1, 1).steps[0];
+        const Evaluation each = inquiry.experiments.lab().oracle().evaluate(
+            trial.c, trial.initial, singly, right_shares(trial.c, singly), Arithmetic::kExact);
+        const double loss = evaluation_loss(trial, each.loss_sums[0], tail, pooling);
+        return std::abs(trial.observed.ranks[0][0].loss.value_or(NAN) - loss) <= 2 * trial.expected[0].loss_tolerance;
+      };
+      if (inquiry.always(predicted)) return true;
+    }
+  }
+  return false;
+}
+
+bool output_altered(const Inquiry& inquiry) {
+  if (inquiry.judgement.aspect != Aspect::kOutputs) return false;
+  const Trial& again = inquiry.run(with_other_tokens(inquiry.c(), 1));
+  return is_whole(again) && inquiry.property.judge(again).fails();
+}
+
+bool unused_output(const Inquiry& inquiry) {
+  return !inquiry.completed() && inquiry.c().objective == Objective::kCausalLm &&
+         inquiry.is_cured_by([](Case& c) { c.model.value_head = c.model.rare_parameter = false; });
+}
+
+}  // namespace
+
+std::vector<Hypothesis> step_hypotheses() {
+  return {{"empty-batch-nan", empty_batch_nan},
+          {"short-window-dropped", short_window_dropped},
+          {"replicas-diverge", replicas_diverge},
+          {"loss-low-precision", loss_low_precision},
+          {"eval-tail", eval_tail},
+          {"output-altered", output_altered},
+          {"unused-output", unused_output}};
+}
+
+}  // namespace isoloss::conformance

@@ -1,0 +1,78 @@
+#include "isoloss/reports/causes.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+namespace isoloss::reports {
+namespace {
+
+// Failures without a name go together only if the measurement says the same of them.
+std::string cause_of(const Result& result) {
+  std::string cause = fmt::format("{}", fmt::join(faults_of(result), " "));
+  if (cause.empty() && result.diagnosis && result.diagnosis->divisors) {
+    cause = result.diagnosis->divisors->fits ? "another weighting" : "no weighting";
+  } else if (cause.empty()) {
+    cause = result.counterexample && result.details.empty() ? result.counterexample->summary : result.message;
+    cause += name_of(result.verdict);
+  }
+  return fmt::format("{}\n{}\n{}", result.subject, result.model, cause);
+}
+
+size_t size_of_case(const Result* result) {
+  return result->counterexample ? result->counterexample->case_json.size() : 0;
+}
+
+}  // namespace
+
+Group all_of(std::span<const Result> results) {
+  Group group;
+  for (const Result& result : results) group.push_back(&result);
+  return group;
+}
+
+std::vector<Group> group_by(const Group& results, const std::function<std::string(const Result&)>& key) {
+  std::vector<Group> groups;
+  std::map<std::string, size_t> places;
+  for (const Result* result : results) {
+    const auto [place, is_new] = places.emplace(key(*result), groups.size());
+    if (is_new) groups.emplace_back();
+    groups[place->second].push_back(result);
+  }
+  return groups;
+}
+
+std::vector<Group> group_by_cause(const Report& report) {
+  Group unexpected = all_of(report.results);
+  std::erase_if(unexpected, [](const Result* result) {
+    return !is_finding(result->verdict) && result->verdict != Verdict::kError;
+  });
+  std::vector<Group> groups = group_by(unexpected, cause_of);
+  for (Group& group : groups) {
+    // Sizes that differ by a few digits are the same, and then the suites' order puts the plainest property first.
+    const size_t least = size_of_case(std::ranges::min(group, {}, size_of_case));
+    const auto first =
+        std::ranges::find_if(group, [&](const Result* result) { return size_of_case(result) <= least + 20; });
+    std::rotate(group.begin(), first, first + 1);
+  }
+  return groups;
+}
+
+std::string what_happened(const Group& group) {
+  const Result& first = *group.front();
+  std::vector<std::string> messages{first.message};
+  for (const Result* other : group) {
+    const bool is_same_case = first.counterexample && other->counterexample && other->variant == first.variant &&
+                              other->counterexample->case_json == first.counterexample->case_json;
+    if (is_same_case && std::ranges::count(messages, other->message) == 0) messages.push_back(other->message);
+  }
+  return fmt::format("{}", fmt::join(messages, "; "));
+}
+
+std::string title_of(const Result& result) {
+  return result.subject + (result.variant.empty() ? "" : " [" + result.variant + "]") +
+         (result.model.empty() ? "" : " on " + result.model);
+}
+
+}  // namespace isoloss::reports

@@ -1,0 +1,253 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "isoloss/reports/input.h"
+#include "isoloss/reports/json.h"
+
+namespace isoloss::reports {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr size_t kMostMebibytes = 512;
+constexpr int kMostDepth = 64;
+
+// A wrong value, with the way to it from the object that is being read.
+struct Misfit : std::exception {
+  Misfit(std::string place, std::string problem) : place(std::move(place)), problem(std::move(problem)) {}
+  std::string place;
+  std::string problem;
+};
+
+void expect(bool holds, const char* wanted, const Json& json) {
+  if (holds) return;
+  const std::string found =
+      json.is_structured() ? fmt::format("an {}", json.type_name()) : json.dump(-1, ' ', true).substr(0, 40);
+  throw Misfit("", fmt::format("must be {}, but is {}", wanted, found));
+}
+
+void decode(const Json& json, std::string& text) {
+  expect(json.is_string(), "text", json);
+  text = json.get_ref<const std::string&>();
+}
+
+void decode(const Json& json, bool& flag) {
+  expect(json.is_boolean(), "true or false", json);
+  flag = json.get<bool>();
+}
+
+void decode(const Json& json, double& number) {
+  const bool is_named = json.is_string() && (json == "nan" || json == "inf" || json == "-inf");
+  expect(json.is_number() || is_named, "a number", json);
+  number = is_named ? std::stod(json.get<std::string>()) : json.get<double>();
+}
+
+// A tool that reformats JSON may write 7 as 7.0, and a large seed with an exponent.
+void decode(const Json& json, uint64_t& number) {
+  const double rough = json.is_number() ? json.get<double>() : -1;
+  expect(rough >= 0 && rough <= 0x1p64 && rough == std::floor(rough), "a whole number from 0", json);
+  number = json.is_number_unsigned() ? json.get<uint64_t>()
+           : rough < 0x1p64          ? static_cast<uint64_t>(rough)
+                                     : UINT64_MAX;
+}
+
+void decode(const Json& json, int& number) {
+  uint64_t wide = 0;
+  decode(json, wide);
+  expect(wide <= INT32_MAX, "below 2^31", json);
+  number = static_cast<int>(wide);
+}
+
+void decode(const Json& json, Verdict& verdict) {
+  constexpr std::array kVerdicts{Verdict::kPass, Verdict::kFail, Verdict::kHang, Verdict::kError,
+                                 Verdict::kUnsupported};
+  std::string name;
+  decode(json, name);
+  const auto* const found = std::ranges::find_if(kVerdicts, [&](Verdict each) { return name == name_of(each); });
+  expect(found != kVerdicts.end(), "pass, fail, hang, error or unsupported", json);
+  verdict = *found;
+}
+
+void decode(const Json& json, Cause& cause);
+void decode(const Json& json, Divisors& divisors);
+void decode(const Json& json, Diagnosis& diagnosis);
+void decode(const Json& json, Counterexample& counterexample);
+void decode(const Json& json, Result& result);
+void decode(const Json& json, SubjectInfo& subject);
+void decode(const Json& json, Invocation& invocation);
+
+template <typename T>
+void decode(const Json& json, std::optional<T>& value) {
+  decode(json, value.emplace());
+}
+
+template <typename T>
+void decode(const Json& json, std::vector<T>& items) {
+  expect(json.is_array(), "an array", json);
+  items.reserve(json.size());
+  try {
+    for (const Json& item : json) decode(item, items.emplace_back());
+  } catch (Misfit& misfit) {
+    misfit.place = fmt::format("[{}]{}", items.size() - 1, misfit.place);
+    throw;
+  }
+}
+
+void decode(const Json& json, std::map<std::string, std::string>& texts);
+
+// Leaves the value alone, and gives false, if the field is absent or null.
+template <typename T>
+bool read(const Json& object, const char* key, T& value) {
+  expect(object.is_object(), "an object", object);
+  const auto field = object.find(key);
+  if (field == object.end() || field->is_null()) return false;
+  try {
+    decode(*field, value);
+  } catch (Misfit& misfit) {
+    misfit.place = fmt::format(".{}{}", key, misfit.place);
+    throw;
+  }
+  return true;
+}
+
+template <typename T>
+void require(const Json& object, const char* key, T& value) {
+  if (!read(object, key, value)) throw Misfit(fmt::format(".{}", key), "is missing");
+}
+
+void decode(const Json& json, std::map<std::string, std::string>& texts) {
+  expect(json.is_object(), "an object", json);
+  for (const auto& [key, value] : json.items())
+    texts[key] = value.is_string() ? value.get<std::string>() : value.dump();
+}
+
+void decode(const Json& json, Cause& cause) {
+  require(json, "id", cause.id);
+  read(json, "explanation", cause.explanation);
+  read(json, "fix", cause.fix);
+}
+
+void decode(const Json& json, Divisors& divisors) {
+  read(json, "of", divisors.of);
+  read(json, "observed", divisors.observed);
+  read(json, "expected", divisors.expected);
+  read(json, "residual", divisors.residual);
+  read(json, "fits", divisors.fits);
+}
+
+void decode(const Json& json, Diagnosis& diagnosis) {
+  // A report that another tool wrote may have only the two fixed fields.
+  if (Cause cause; !read(json, "causes", diagnosis.causes) && read(json, "fault", cause.id)) {
+    read(json, "message", cause.explanation);
+    diagnosis.causes = {cause};
+  }
+  read(json, "divisors", diagnosis.divisors);
+  read(json, "measurement", diagnosis.measurement);
+}
+
+void decode(const Json& json, Counterexample& counterexample) {
+  read(json, "summary", counterexample.summary);
+  read(json, "step", counterexample.step);
+  read(json, "expected", counterexample.expected);
+  read(json, "observed", counterexample.observed);
+  counterexample.case_json = json.contains("case") ? json.at("case").dump() : "null";
+}
+
+void decode(const Json& json, Result& result) {
+  require(json, "subject", result.subject);
+  require(json, "property", result.property);
+  require(json, "verdict", result.verdict);
+  read(json, "variant", result.variant);
+  read(json, "model", result.model);
+  read(json, "reduction", result.reduction);
+  read(json, "cases", result.cases);
+  read(json, "discarded", result.discarded);
+  read(json, "error", result.error);
+  read(json, "tolerance", result.tolerance);
+  read(json, "message", result.message);
+  read(json, "details", result.details);
+  read(json, "counterexample", result.counterexample);
+  read(json, "repro", result.repro);
+  read(json, "diagnosis", result.diagnosis);
+}
+
+void decode(const Json& json, SubjectInfo& subject) {
+  require(json, "name", subject.name);
+  read(json, "versions", subject.versions);
+  read(json, "notes", subject.notes);
+  read(json, "log", subject.log);
+}
+
+void decode(const Json& json, Invocation& invocation) {
+  read(json, "python", invocation.python);
+  read(json, "device", invocation.device);
+  read(json, "options", invocation.options);
+  read(json, "real_weights", invocation.real_weights);
+  read(json, "timeout", invocation.timeout);
+}
+
+// Copying and printing a JSON value recurse, so the depth is limited before there is one.
+void limit_depth(std::string_view text, const std::string& name) {
+  int depth = 0;
+  bool in_text = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') in_text = !in_text;
+    if (in_text) {
+      if (text[i] == '\\') ++i;
+    } else if (text[i] == ']' || text[i] == '}') {
+      --depth;
+    } else if ((text[i] == '[' || text[i] == '{') && ++depth > kMostDepth) {
+      throw InputError(fmt::format("{}: line {}: nested deeper than the limit of {}", name,
+                                   1 + std::ranges::count(text.substr(0, i), '\n'), kMostDepth));
+    }
+  }
+}
+
+Json parse_json(std::string_view text, const std::string& name) {
+  limit_depth(text, name);
+  try {
+    return Json::parse(text);
+  } catch (const Json::exception& error) {
+    std::string_view cause = error.what();
+    cause.remove_prefix(cause.find("] ") + 2);
+    throw InputError(fmt::format("{}: not JSON, or cut short: {}", name,
+                                 cause.substr(0, std::min<size_t>(200, cause.find("; last read")))));
+  }
+}
+
+void require_schema(const Json& json, const std::string& name) {
+  const std::string schema =
+      json.is_object() && json.contains("schema") && json.at("schema").is_string() ? json.at("schema") : "";
+  if (schema == "isoloss.report/1") return;
+  if (schema.starts_with("isoloss.report/"))
+    throw InputError(
+        fmt::format("{}: .schema: this release reads isoloss.report/1, not {:.40}; upgrade isoloss", name, schema));
+  throw InputError(fmt::format("{}: .schema: not an isoloss report; give a file that --json wrote", name));
+}
+
+}  // namespace
+
+Report parse_report(std::string_view text, const std::string& name) {
+  const Json json = parse_json(text, name);
+  require_schema(json, name);
+  Report report;
+  try {
+    read(json, "seed", report.seed);
+    read(json, "environment", report.environment);
+    read(json, "invocation", report.invocation);
+    read(json, "subjects", report.subjects);
+    require(json, "results", report.results);
+  } catch (const Misfit& misfit) {
+    throw InputError(fmt::format("{}: {} {}", name, misfit.place, misfit.problem));
+  }
+  return report;
+}
+
+Report read_report(const std::filesystem::path& path) {
+  return parse_report(read_text(path, kMostMebibytes), path.string());
+}
+
+}  // namespace isoloss::reports
