@@ -6,6 +6,8 @@ import sys
 import torch
 from torch import Tensor
 
+from isoloss.errors import SetupError
+
 
 def whole(parameter: Tensor) -> Tensor:
     """May gather, so every rank must call it. It imports no framework that the subject has not."""
@@ -13,7 +15,13 @@ def whole(parameter: Tensor) -> Tensor:
     if dtensors is not None and isinstance(parameter, dtensors.DTensor):
         gathered: Tensor = parameter.full_tensor()
         return gathered
-    return _from_deepspeed(parameter) if "deepspeed" in sys.modules else parameter
+    if "deepspeed" not in sys.modules:
+        return parameter
+    try:
+        return _from_deepspeed(parameter)
+    except (AttributeError, KeyError, TypeError) as error:  # This reads internals, which a release may change.
+        version = sys.modules["deepspeed"].__version__
+        raise SetupError(f"cannot read the fp32 weights of deepspeed {version}: {error!r}") from error
 
 
 def _from_deepspeed(parameter: Tensor) -> Tensor:

@@ -84,7 +84,8 @@ def evaluate(case: isoloss.Case) -> None:
 
 @isoloss.subject(
     dtypes=("fp32", "bf16", "fp16"),
-    features="output-forms two-heads unused-output unused-parameter dynamic-scale clipping momentum schedule resume evaluation",
+    features="output-forms two-heads unused-output unused-parameter dynamic-scale clipping momentum schedule resume "
+    "evaluation",
     lacks={"scale-loss": "DDP leaves the scaling of the loss to its user"},
 )
 def train(case: isoloss.Case) -> None:

@@ -14,6 +14,7 @@ from isoloss.adapters.trainer_options import FEATURES, LACKS, configured
 from isoloss.adapters.trainer_run import RESOLUTION, run
 
 SCALING = ("static-scale", "dynamic-scale")
+MAIN_STAGES = (2, 3)  # A case costs several times as much as on the bare engine, whose subject runs all four.
 
 
 def build(case: isoloss.Case) -> Any:
@@ -49,6 +50,7 @@ def configure(stage: int, features: tuple[str, ...], options: dict[str, Any]) ->
     declared = configured(options, Trainer, TrainingArguments, features, lacks)
     engine = next(iter(kept.values()))
     return declared | {
+        "default": "evaluation" not in features and (bool(own) or stage in MAIN_STAGES),
         "dtypes": tuple(kept),
         "options": declared["options"] | engine["options"],
         "notes": (*declared["notes"], *engine["notes"], *(FP16_NOTES if has_fp16 else ())),
@@ -56,6 +58,6 @@ def configure(stage: int, features: tuple[str, ...], options: dict[str, Any]) ->
 
 
 declare = functools.partial(isoloss.subject, model="hf", uniform_rows=True, loss_resolution=RESOLUTION, cases=2)
-declare(variant="evaluation", default=False, configure=functools.partial(configure, 3, ("evaluation",)))(train)
+declare(variant="evaluation", configure=functools.partial(configure, 3, ("evaluation",)))(train)
 for stage in reversed(deepspeed_options.STAGES):
     declare(variant=f"zero{stage}", configure=functools.partial(configure, stage, (*FEATURES, *SCALING)))(train)
