@@ -1,14 +1,15 @@
 import json
 import textwrap
 
+import huggingface_hub.constants
 import pytest
 import torch
 
 from isoloss.errors import SetupError, Unsupported
-from isoloss.models import oracle, prepared
+from isoloss.models import hugging_face, oracle, prepared
 
 QUICK = ("--cases", 1, "--shrink-time", 0, "--max-world", 2)
-SPLITS = ("--property", "accumulation/equal-tokens-*", "--property", "accumulation/uneven-tokens-*")
+EQUAL = ("--property", "accumulation/equal-tokens-*")
 
 MODELS = """
 import torch
@@ -50,6 +51,19 @@ def train(case):
         optimizer.step()
         optimizer.zero_grad()
         case.report(loss, model)
+"""
+
+NO_FIRST_LABEL = """
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+def collate(samples):
+    batch = {
+        key: pad_sequence([torch.tensor(each[key]) for each in samples], True, -100 if key == "labels" else 0)
+        for key in samples[0]
+    }
+    batch["labels"][:, 0] = -100
+    return batch
 """
 
 
@@ -136,6 +150,21 @@ def test_a_folder_keeps_its_weights_only_when_asked(prepare, tmp_path):
     assert not torch.equal(prepare(tmp_path / "saved").model().lm_head.weight, saved.lm_head.weight)
 
 
+def test_a_hub_id_downloads_only_its_configuration(prepare, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    assert type(prepare("distilbert/distilgpt2").model()).__name__ == "GPT2LMHeadModel"
+    assert [file.name for file in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
+
+
+def test_a_hub_id_runs_with_its_real_weights(isoloss, tmp_path):
+    # Trainer counts GPT-2's first label, and diagnosing that at this size takes minutes.
+    (tmp_path / "collator.py").write_text(NO_FIRST_LABEL)
+    model = ("--model", "distilbert/distilgpt2", "--real-weights")
+    run = isoloss("check", "hf-trainer", *model, "--option", "collator=collator.py:collate", *EQUAL, *QUICK)
+    assert "the weights of distilbert/distilgpt2: 81,912,576 parameters" in run.out
+    assert run.verdicts() == {"pass"}
+
+
 def test_remote_code_runs_only_when_asked(isoloss, prepare, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder, trace = tmp_path / "repository", tmp_path / "ran"
@@ -162,10 +191,10 @@ def test_remote_code_runs_only_when_asked(isoloss, prepare, tmp_path, monkeypatc
 
 def test_a_sampled_model_shows_a_mean_of_means_and_passes_a_right_loop(isoloss, own, tmp_path):
     (tmp_path / "loop.py").write_text(MEAN_OF_MEANS)
-    run = isoloss("check", "loop.py:train", "ddp", "--model", f"{own}:large", *QUICK)
+    run = isoloss("check", "loop.py:train", "ddp", "--model", f"{own}:large", "--property", "*-tokens-*", *QUICK)
     assert "values of each tensor compared" in run.out
     verdicts = {(each["subject"], each["property"]): each["verdict"] for each in run.report["results"]}
-    assert {verdict for (subject, _), verdict in verdicts.items() if subject == "ddp"} == {"pass", "unsupported"}
+    assert {verdict for (subject, _), verdict in verdicts.items() if subject == "ddp"} == {"pass"}
     for side in ("loss", "update"):
         assert verdicts["ddp", f"world/uneven-tokens-{side}"] == "pass"
         assert verdicts["loop.py:train", f"accumulation/equal-tokens-{side}"] == "pass"
@@ -179,12 +208,27 @@ def transformers_5_17(environment):
 
 @pytest.mark.findings
 def test_trainer_5_17_multiplies_robertas_loss_by_the_accumulation_count(isoloss, transformers_5_17):
-    run = isoloss(
-        "check", "hf-trainer", "--model", "RobertaForMaskedLM", "--python", transformers_5_17, *SPLITS, *QUICK
-    )
+    run = isoloss("check", "hf-trainer", "--model", "RobertaForMaskedLM", "--python", transformers_5_17, *EQUAL, *QUICK)
     assert run.status == 1
     for side in ("loss", "update"):
-        result = run.results("fail")[f"accumulation/equal-tokens-{side}"]
-        steps = result["counterexample"]["case"]["accumulation_steps"]
+        found = run.results("fail")[f"accumulation/equal-tokens-{side}"]["counterexample"]
+        steps = found["case"]["accumulation_steps"]
         assert steps > 1
-        assert result["observed"] == pytest.approx(steps * result["expected"], rel=1e-4)
+        assert found["observed"] == pytest.approx(steps * found["expected"], rel=1e-4)
+
+
+@pytest.mark.findings
+def test_most_architectures_are_judged_and_the_rest_have_reasons(isoloss, prepare, long, request):
+    if not long:
+        for name in hugging_face.architectures()[::40]:
+            assert type(prepare(name).model()).__name__ == name
+        return
+    run = isoloss("check", "hf-trainer", "--model", "all", "--python", request.getfixturevalue("transformers_5_17"))
+    results = run.report["results"]
+    judged = {each["model"] for each in results if each["verdict"] in ("pass", "fail")}
+    failed = {each["model"] for each in results if each["verdict"] == "fail"}
+    assert len(judged) >= 180
+    assert all(each["message"] for each in results if each["model"] not in judged)
+    assert failed >= {"RobertaForMaskedLM", "T5ForConditionalGeneration"}
+    assert judged - failed >= {"LlamaForCausalLM", "MixtralForCausalLM"}
+    assert "FNetForMaskedLM" in {each["model"] for each in results} - judged

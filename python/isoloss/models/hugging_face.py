@@ -46,6 +46,8 @@ def _by_class_name(name: str) -> tuple[Any, Any]:
     try:
         model_class = getattr(transformers, name)
         config = model_class.config_class()
+    except ImportError as error:
+        raise Unsupported(f"it cannot be imported: {one_line(error.__cause__ or error)}") from error
     except Exception as error:
         raise Unsupported(f"it has no default configuration: {one_line(error)}") from error
     is_causal = [name in kind.values() for kind in _KINDS.values()] == [False, False, True]

@@ -89,7 +89,7 @@ def _prepare_with(builder: building.Builder, models: Mapping[str, Any], style: s
     parameters = dict(model.float().named_parameters())
     size = sum(parameter.numel() for parameter in parameters.values())
     sample_size = max(16, _SAMPLED_VALUES // len(parameters)) if size > _MOST_WHOLE_VALUES else None
-    has_remote_code = "transformers_modules" in sys.modules
+    has_remote_code = any(name.startswith("transformers_modules.") for name in sys.modules)
     left = prepared.Prepared(models["folder"], style, inputs, sample_size, has_float64, has_remote_code)
     left.save(builder, model)
     _models[torch.float32] = model
