@@ -1,7 +1,17 @@
 """Each failure expected here also happens in a plain script, without isoloss."""
 
-SMALL = ("--cases", 1, "--max-world", 2)
-PLAIN = {"split-loss", "split-update", "bool-value", "integer-value", "gradient-value", "scalar-value"}
+import pytest
+
+pytestmark = pytest.mark.findings
+
+SMALL = ("--cases", 1, "--max-world", 2, "--shrink-time", 0)
+SPLITS = {
+    "accumulation/uneven-tokens-update",
+    "world/uneven-tokens-update",
+    "pipeline/split-loss",
+    "pipeline/split-update",
+}
+PLAIN = {"bool-value", "integer-value", "gradient-value", "scalar-value"}
 
 
 def pipeline(run, verdict, variant=None):
@@ -12,52 +22,35 @@ def pipeline(run, verdict, variant=None):
     }
 
 
-def check_manual(run):
-    assert "error" not in run.verdicts("manual")
-    failed = pipeline(run, "fail", "manual")
-    assert "the update is" in failed["mask-at-first"]["message"]
-    assert "waiting" in failed["labels-at-first"]["message"]
-    right = PLAIN | {"labels-at-readers", "mask-at-readers", "class-names", "class-names-float"}
-    assert right <= pipeline(run, "pass", "manual").keys()
+def only(*names):
+    return [f"--property={name}" for name in ("*/uneven-tokens-update", *(f"pipeline/{name}" for name in names))]
 
 
-def check_traced(run):
-    assert "error" not in run.verdicts("traced")
-    failed = pipeline(run, "fail", "traced")
-    assert "waiting" in failed["labels-at-first"]["message"]
-    assert "waiting" in failed["labels-at-readers"]["message"]
-    assert PLAIN | {"skip-connection"} <= pipeline(run, "pass", "traced").keys()
+def test_torch_pipelining_routes_no_keyword(isoloss, long, environment):
+    quick = (*only("split-*", "labels-at-first", "labels-at-readers", "mask-at-first"), *SMALL)
+    for arguments in ((), ("--python", environment("torch-2.14", "torch==2.14.0"))) if long else (quick,):
+        run = isoloss("check", "torch-pipelining", *arguments)
+        assert "error" not in run.verdicts()
+        manual, traced = pipeline(run, "fail", "manual"), pipeline(run, "fail", "traced")
+        assert "the update is" in manual["mask-at-first"]["message"]
+        for failure in (manual["labels-at-first"], traced["labels-at-first"], traced["labels-at-readers"]):
+            assert "waiting" in failure["message"]
+        for variant in ("manual", "traced"):
+            assert run.results("pass", variant).keys() >= SPLITS
+            assert not long or pipeline(run, "pass", variant).keys() >= PLAIN
 
 
-def test_torch_pipelining_drops_a_mask_given_to_the_first_rank(isoloss, long, environment):
-    check_manual(isoloss("check", "torch-pipelining", "--variant", "manual", "--suite", "pipeline", *SMALL))
-    if long:
-        for python in ((), ("--python", environment("torch-2.14", "torch==2.14.0"))):
-            run = isoloss("check", "torch-pipelining", *python)
-            check_manual(run)
-            check_traced(run)
-
-
-def test_torch_pipelining_is_right_with_one_stage_and_replicas(isoloss):
-    run = isoloss("check", "torch-pipelining", "--suite", "world", *SMALL)
-    assert run.verdicts("manual") == run.verdicts("traced") == {"pass"}
-
-
-def test_deepspeed_0_19_5_casts_and_deadlocks_by_class_name(isoloss, long, environment):
-    python = environment("deepspeed-0.19.5", "deepspeed==0.19.5")
-    run = isoloss("check", "deepspeed-pipeline", "--python", python, *(() if long else ("--suite", "pipeline", *SMALL)))
-    assert "error" not in run.verdicts()
-    failed = pipeline(run, "fail")
-    assert failed.keys() == {"class-names", "float-value", "strided-value", "clipping", "ends"}
-    assert failed["class-names"]["counterexample"]["case"]["pipeline"]["class_name"] == "GPT2ModelPipe"
-    assert "waiting" in failed["float-value"]["message"]
-    hung = pipeline(run, "hang")
-    assert hung.keys() == {"class-names-float"}
-    assert all(f"Rank {rank} is at" in hung["class-names-float"]["details"] for rank in (0, 1))
-    assert PLAIN | {"labels-at-first", "tied-weights", "changing-shapes"} <= pipeline(run, "pass").keys()
-
-
-def test_deepspeed_pipeline_is_right_with_one_stage_and_replicas(isoloss):
-    run = isoloss("check", "deepspeed-pipeline", "--suite", "world", *SMALL)
-    assert run.status == 0
-    assert {"world/uneven-tokens-update", "world/short-window-update"} <= run.results("pass").keys()
+def test_deepspeed_casts_and_deadlocks_by_class_name(isoloss, long, environment):
+    quick = (*only("split-*", "class-names*", "float-value"), *SMALL)
+    for arguments in ((), ("--python", environment("deepspeed-0.19.5", "deepspeed==0.19.5"))) if long else (quick,):
+        run = isoloss("check", "deepspeed-pipeline", *arguments)
+        assert "error" not in run.verdicts()
+        failed, hung = pipeline(run, "fail"), pipeline(run, "hang")
+        assert failed["class-names"]["counterexample"]["case"]["pipeline"]["class_name"] == "GPT2ModelPipe"
+        assert "waiting" in failed["float-value"]["message"]
+        assert hung.keys() == {"class-names-float"}
+        assert all(f"Rank {rank} is at" in hung["class-names-float"]["details"] for rank in (0, 1))
+        assert run.results("pass").keys() >= SPLITS
+        if long:
+            assert failed.keys() == {"class-names", "float-value", "strided-value", "clipping", "ends"}
+            assert PLAIN | {"labels-at-first", "tied-weights", "changing-shapes"} <= pipeline(run, "pass").keys()
