@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from transformers import PretrainedConfig
 
@@ -34,7 +34,7 @@ _LIMITS = [
 ]
 
 
-def _is_count(value: object) -> bool:
+def _is_count(value: object) -> TypeGuard[int]:
     return type(value) is int and value > 0
 
 
@@ -68,8 +68,8 @@ def _cut_layers(fields: dict[str, Any], copies: int) -> None:
     kinds = list(zip(*traits, strict=False))
     firsts = {index for index, kind in enumerate(kinds) if kinds[:index].count(kind) < copies}
     kept = sorted({0, 1, *firsts})[: copies * _MOST_LAYERS]
-    for name, value in numbered.items():
-        fields[name] = [kept.index(index) for index in value if index in kept]
+    for name, numbers in numbered.items():
+        fields[name] = [kept.index(index) for index in numbers if index in kept]
     for name, value in per_layer.items():
         fields[name] = type(value)(value[index] for index in kept if index < len(value))
     for name, depth in depths.items():
