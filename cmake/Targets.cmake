@@ -1,4 +1,8 @@
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+if(ISOLOSS_SANITIZE)
+  add_compile_options(-fsanitize=${ISOLOSS_SANITIZE} -fno-sanitize=vptr -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=${ISOLOSS_SANITIZE})
+endif()
 
 # isoloss_library(NAME [SHARED] SOURCES...) defines isoloss::NAME from sources in the current folder.
 #
@@ -12,6 +16,8 @@ function(isoloss_library name)
     add_library(isoloss_${name} STATIC ${arg_UNPARSED_ARGUMENTS})
   endif()
   add_library(isoloss::${name} ALIAS isoloss_${name})
+  set_target_properties(isoloss_${name} PROPERTIES EXPORT_NAME ${name})
+  target_compile_features(isoloss_${name} INTERFACE cxx_std_20)
 
   get_filename_component(folder ${CMAKE_CURRENT_SOURCE_DIR} NAME)
   set(root ${PROJECT_BINARY_DIR}/include/${folder})

@@ -4,29 +4,23 @@
 
 #include <algorithm>
 
+#include "isoloss/kernels/torch/checks.h"
 #include "isoloss/kernels/torch/cross_entropy.h"
+#include "isoloss/kernels/torch/devices.h"
 
 namespace isoloss::engine {
 namespace {
 
 void check_tokens(const char* op, const at::Tensor& logits, const at::Tensor& labels) {
-  TORCH_CHECK_VALUE(logits.defined() && labels.defined(), op, ": ", logits.defined() ? "labels" : "logits",
-                    " must be a tensor, but got an undefined one");
-  TORCH_CHECK_TYPE(logits.is_floating_point(), op, ": logits must be floating point, but got ", logits.scalar_type());
-  TORCH_CHECK_TYPE(labels.scalar_type() == at::kLong, op, ": labels must be int64, but got ", labels.scalar_type());
-  TORCH_CHECK_VALUE(logits.dim() > 0 && logits.size(-1) > 0, op,
-                    ": logits must have the shape [..., V] with V > 0, but got ", logits.sizes());
-  const at::IntArrayRef rows = logits.sizes().slice(0, logits.dim() - 1);
-  TORCH_CHECK_VALUE(labels.sizes() == rows, op, ": labels must have the shape ", rows, " to match logits ",
-                    logits.sizes(), ", but got ", labels.sizes());
-  TORCH_CHECK_VALUE(labels.device() == logits.device(), op, ": labels must be on the logits' device ", logits.device(),
-                    ", but got ", labels.device());
+  ops::check_labelled(op, {"logits", logits}, labels);
+  TORCH_CHECK_VALUE(logits.size(-1) > 0, op, ": logits must have the shape [..., V] with V > 0, but got ",
+                    logits.sizes());
 }
 
 bool has_kernel(const at::Tensor& logits, const TokenLossOptions& options) {
   const at::ScalarType dtype = logits.scalar_type();
   const bool is_half = dtype == at::kBFloat16 || dtype == at::kHalf;
-  return logits.is_cpu() && (dtype == at::kFloat || (is_half && options.compute_fp32_loss));
+  return ops::has_kernels(logits.device()) && (dtype == at::kFloat || (is_half && options.compute_fp32_loss));
 }
 
 at::Tensor aten_token_losses(const char* op, const at::Tensor& logits, const at::Tensor& labels,
@@ -69,8 +63,7 @@ at::Tensor token_log_probs(const at::Tensor& logits, const at::Tensor& labels, c
   constexpr const char* kOp = "token_log_probs";
   check_tokens(kOp, logits, labels);
   if (!has_kernel(logits, options)) return -aten_token_losses(kOp, logits, labels, options);
-  return -ops::cross_entropy(logits, labels,
-                             {.ignore_index = options.ignore_index, .reduction = ops::Reduction::kNone});
+  return ops::token_log_probs(logits, labels, options.ignore_index);
 }
 
 }  // namespace isoloss::engine

@@ -1,51 +1,30 @@
 #include "isoloss/engine/rlhf.h"
 
 #include <ATen/ATen.h>
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
-#include <initializer_list>
+
+#include "isoloss/kernels/torch/checks.h"
+#include "isoloss/kernels/torch/devices.h"
+#include "isoloss/kernels/torch/dtype.h"
+#include "isoloss/kernels/torch/rlhf.h"
 
 namespace isoloss::engine {
 namespace {
 
-enum class Kind { kReal, kIds, kMask };
+using ops::check_alike;
+using ops::check_matrix;
+using ops::check_not_negative;
+using ops::Kind;
 
-struct Argument {
-  const char* name;
-  const at::Tensor& tensor;
-  Kind kind = Kind::kReal;
-};
-
-void check_kind(const char* op, const Argument& argument) {
-  const auto& [name, tensor, kind] = argument;
-  TORCH_CHECK_VALUE(tensor.defined(), op, ": ", name, " must be a tensor, but got an undefined one");
-  const at::ScalarType dtype = tensor.scalar_type();
-  TORCH_CHECK_TYPE(kind != Kind::kReal || at::isFloatingType(dtype), op, ": ", name,
-                   " must be floating point, but got ", dtype);
-  TORCH_CHECK_TYPE(kind != Kind::kIds || at::isIntegralType(dtype, /*includeBool=*/false), op, ": ", name,
-                   " must be integers, but got ", dtype);
-  TORCH_CHECK_TYPE(kind != Kind::kMask || dtype == at::kBool, op, ": ", name, " must be boolean, but got ", dtype);
+// The fused ops compute in fp32. ATen serves float64, a loss in the model's own dtype, and devices without kernels.
+bool has_kernel(at::TensorList inputs, bool compute_fp32_loss) {
+  return ops::has_kernels(inputs[0].device()) && (compute_fp32_loss || inputs[0].scalar_type() == at::kFloat) &&
+         std::ranges::all_of(inputs, [](const at::Tensor& input) { return ops::kernel_dtype(input).has_value(); });
 }
 
-// Broadcasting [B, T, 1] against [B, T] would give a wrong loss in silence, so shapes must be equal.
-void check_alike(const char* op, std::initializer_list<Argument> arguments) {
-  const Argument& first = *arguments.begin();
-  for (const Argument& argument : arguments) {
-    check_kind(op, argument);
-    TORCH_CHECK_VALUE(argument.tensor.sizes() == first.tensor.sizes(), op, ": ", argument.name, " must have the shape ",
-                      first.tensor.sizes(), " of ", first.name, ", but got ", argument.tensor.sizes());
-    TORCH_CHECK_VALUE(argument.tensor.device() == first.tensor.device(), op, ": ", argument.name, " must be on ",
-                      first.tensor.device(), " with ", first.name, ", but got ", argument.tensor.device());
-  }
-}
-
-void check_rows(const char* op, const char* name, const at::Tensor& tensor) {
-  TORCH_CHECK_VALUE(tensor.dim() == 2, op, ": ", name, " must have the shape [B, T], but got ", tensor.sizes());
-}
-
-void check_not_negative(const char* op, const char* name, double value) {
-  TORCH_CHECK_VALUE(value >= 0, op, ": ", name, " must be at least 0, but got ", value);
-}
+int64_t targets_in(const at::Tensor& response) { return response.sum().item<int64_t>(); }
 
 at::ScalarType loss_dtype(const at::Tensor& output, bool compute_fp32_loss) {
   return compute_fp32_loss ? at::promote_types(output.scalar_type(), at::kFloat) : output.scalar_type();
@@ -58,7 +37,7 @@ at::Tensor within(const at::Tensor& mask, const at::Tensor& values, at::ScalarTy
 
 // The losses must be 0 outside the response.
 Loss response_mean(const at::Tensor& losses, const at::Tensor& response) {
-  const auto targets = response.sum().item<int64_t>();
+  const int64_t targets = targets_in(response);
   return {losses.sum() / std::max<int64_t>(targets, 1), targets};
 }
 
@@ -77,10 +56,16 @@ PairwiseReward pairwise_reward_loss(const at::Tensor& chosen_ids, const at::Tens
                     {"rejected_ids", rejected_ids, Kind::kIds},
                     {"chosen_rewards", chosen_rewards},
                     {"rejected_rewards", rejected_rewards}});
-  check_rows(kOp, "chosen_ids", chosen_ids);
+  check_matrix(kOp, "chosen_ids", chosen_ids);
   check_not_negative(kOp, "num_padding_at_beginning", static_cast<double>(options.num_padding_at_beginning));
   const int64_t pairs = chosen_ids.size(0);
   const int64_t length = chosen_ids.size(1);
+  if (has_kernel({chosen_rewards, rejected_rewards}, options.compute_fp32_loss)) {
+    const ops::PairwiseReward fused =
+        ops::pairwise_reward_loss(chosen_ids, rejected_ids, chosen_rewards, rejected_rewards, options.pad_token,
+                                  options.num_padding_at_beginning);
+    return {{fused.loss, pairs}, fused.chosen_scores, fused.rejected_scores};
+  }
 
   const at::Tensor chosen_lengths = lengths(chosen_ids, options);
   const at::Tensor rejected_lengths = lengths(rejected_ids, options);
@@ -116,6 +101,9 @@ Loss ppo_actor_loss(const at::Tensor& log_probs, const at::Tensor& old_log_probs
                     {"advantages", advantages},
                     {"response", response, Kind::kMask}});
   check_not_negative(kOp, "clip", options.clip);
+  if (has_kernel({log_probs, old_log_probs, advantages}, options.compute_fp32_loss)) {
+    return {ops::ppo_actor_loss(log_probs, old_log_probs, advantages, response, options.clip), targets_in(response)};
+  }
   const at::ScalarType dtype = loss_dtype(log_probs, options.compute_fp32_loss);
   const at::Tensor ratio = (within(response, log_probs, dtype) - within(response, old_log_probs.detach(), dtype)).exp();
   const at::Tensor cost = -within(response, advantages.detach(), dtype);
@@ -128,6 +116,9 @@ Loss ppo_critic_loss(const at::Tensor& values, const at::Tensor& old_values, con
   check_alike(
       kOp, {{"values", values}, {"old_values", old_values}, {"returns", returns}, {"response", response, Kind::kMask}});
   check_not_negative(kOp, "clip", options.clip);
+  if (has_kernel({values, old_values, returns}, options.compute_fp32_loss)) {
+    return {ops::ppo_critic_loss(values, old_values, returns, response, options.clip), targets_in(response)};
+  }
   const at::ScalarType dtype = loss_dtype(values, options.compute_fp32_loss);
   const at::Tensor value = within(response, values, dtype);
   const at::Tensor old_value = within(response, old_values.detach(), dtype);
@@ -142,11 +133,11 @@ at::Tensor ppo_rewards(const at::Tensor& log_probs, const at::Tensor& reference_
   check_alike(
       kOp,
       {{"log_probs", log_probs}, {"reference_log_probs", reference_log_probs}, {"response", response, Kind::kMask}});
-  check_rows(kOp, "log_probs", log_probs);
+  check_matrix(kOp, "log_probs", log_probs);
   check_alike(kOp, {{"the response's rows", response.any(1), Kind::kMask}, {"scores", scores}});
   check_not_negative(kOp, "kl", options.kl);
   check_not_negative(kOp, "score_clip", options.score_clip);
-  const at::NoGradGuard no_grad;
+  const c10::NoGradGuard no_grad;
   const at::ScalarType dtype = loss_dtype(log_probs, options.compute_fp32_loss);
   const at::Tensor is_last = response & response.flip(1).cumsum(1).flip(1).eq(1);
   const at::Tensor score = scores.to(dtype).clamp(-options.score_clip, options.score_clip).unsqueeze(1);
@@ -158,10 +149,10 @@ Advantages ppo_advantages(const at::Tensor& rewards, const at::Tensor& values, c
                           const PpoAdvantageOptions& options) {
   constexpr const char* kOp = "ppo_advantages";
   check_alike(kOp, {{"rewards", rewards}, {"values", values}, {"response", response, Kind::kMask}});
-  check_rows(kOp, "rewards", rewards);
+  check_matrix(kOp, "rewards", rewards);
   TORCH_CHECK_VALUE(0 <= options.gamma && options.gamma <= 1 && 0 <= options.lambda && options.lambda <= 1, kOp,
                     ": gamma and lambda must be in [0, 1], but got ", options.gamma, " and ", options.lambda);
-  const at::NoGradGuard no_grad;
+  const c10::NoGradGuard no_grad;
   const at::ScalarType dtype = loss_dtype(values, options.compute_fp32_loss);
   const at::Tensor value = within(response, values, dtype);
   // With each row's response moved to its front, the next token is the next column, and zeros follow the last.

@@ -1,3 +1,10 @@
+add_executable(multi_gpu multi_gpu.cpp)
+isoloss_use_torch(multi_gpu PRIVATE)
+target_link_libraries(multi_gpu PRIVATE isoloss::engine $<TARGET_NAME_IF_EXISTS:isoloss_nccl>)
+if(ISOLOSS_GPU_CHECK)
+  return()
+endif()
+
 foreach(example rlhf two_heads)
   add_executable(${example} ${example}.cpp)
   isoloss_use_torch(${example} PRIVATE)

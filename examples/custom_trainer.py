@@ -14,7 +14,7 @@ def cross_entropy(outputs: Any, labels: Any, reduction: str) -> Any:
     return F.cross_entropy(outputs.logits[:, :-1].flatten(0, 1).float(), labels[:, 1:].flatten(), reduction=reduction)
 
 
-class MeanTrainer(Trainer):
+class MeanTrainer(Trainer):  # type: ignore[misc]
     """Ignores `num_items_in_batch`. Trainer assumes that it was used, and adds up the micro-batches' means."""
 
     def compute_loss(
@@ -26,7 +26,7 @@ class MeanTrainer(Trainer):
         return (loss, outputs) if return_outputs else loss
 
 
-class CountingTrainer(Trainer):
+class CountingTrainer(Trainer):  # type: ignore[misc]
     """Divides by the step's count of targets."""
 
     def compute_loss(

@@ -16,6 +16,7 @@ using Numbers = std::vector<double>;
 std::vector<Numbers> run(const std::string& command) {
   std::vector<Numbers> lines;
   // Threads only slow such small models down, and badly so beside other tests.
+  // NOLINTNEXTLINE(bugprone-command-processor): the commands are these tests' own.
   FILE* const output = popen(("OMP_NUM_THREADS=1 " + command).c_str(), "r");
   for (std::array<char, 256> line{}; output && std::fgets(line.data(), line.size(), output);) {
     std::istringstream words(line.data());

@@ -39,7 +39,7 @@ class WholeWindow(Textbook):
     def training_step(self, batch: dict[str, Tensor], index: int) -> Tensor:
         full = self.trainer.accumulate_grad_batches
         first = index - index % full
-        share = self.loss(batch) / min(full, int(self.trainer.num_training_batches) - first)
+        share: Tensor = self.loss(batch) / min(full, int(self.trainer.num_training_batches) - first)
         self.so_far = share.detach() if index == first else self.so_far + share.detach()
         self.log("train_loss", self.so_far, sync_dist=True)
         return share * int(full)  # Lightning divides by the full count.

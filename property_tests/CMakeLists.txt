@@ -11,6 +11,8 @@ endfunction()
 
 add_subdirectory(reference)
 add_subdirectory(kernels)
+add_subdirectory(simt)
 add_subdirectory(engine)
 add_subdirectory(conformance)
+add_subdirectory(fuzz)
 add_subdirectory(scorecard)

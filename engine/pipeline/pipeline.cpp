@@ -142,7 +142,7 @@ Pipeline::Pipeline(torch::optim::Optimizer& optimizer, Stage stage, Objective ob
 }
 
 Pipeline::Pipeline(torch::optim::Optimizer& optimizer, const std::vector<Stage>& stages, Objective objective,
-                   PipelineOptions options)
+                   const PipelineOptions& options)
     : Pipeline(optimizer, own_stage(stages, grid_of(optimizer, options, "")), std::move(objective), options) {}
 
 Pipeline::~Pipeline() = default;

@@ -45,7 +45,7 @@ class Pipeline {
 
   // The same from a list of all stages, one for each rank. Only this rank's entry is used.
   Pipeline(torch::optim::Optimizer& optimizer, const std::vector<Stage>& stages, Objective objective,
-           PipelineOptions options = {});
+           const PipelineOptions& options = {});
 
   ~Pipeline();
 

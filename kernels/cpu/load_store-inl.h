@@ -6,11 +6,13 @@
 #define ISOLOSS_KERNELS_CPU_LOAD_STORE_INL_H_
 #endif
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <cstdint>
 
-#include "isoloss/kernels/cpu/elements.h"
+#include "isoloss/kernels/rows.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace isoloss::kernels::cpu::HWY_NAMESPACE {
@@ -37,13 +39,18 @@ HWY_INLINE void store_halves(Ints bits, void* to) {
   hn::StoreU(hn::DemoteTo(kHalves, bits), kHalves, static_cast<uint16_t*>(to));
 }
 
-// Drops the lowest bits, rounding to nearest and ties to even. A carry rightly moves on into the exponent.
+// Adds what makes a truncation of the lowest bits round to nearest, and ties to even. A carry rightly moves on into the
+// exponent.
+template <int kBits>
+HWY_INLINE Ints rounded_up(Ints bits) {
+  const Ints odd = hn::And(hn::ShiftRight<kBits>(bits), ints(1));
+  return hn::Add(hn::Add(bits, odd), ints((1 << (kBits - 1)) - 1));
+}
+
 template <int kBits>
 HWY_INLINE Ints round_off(Ints bits) {
   const hn::RebindToUnsigned<FloatTag> tag;
-  const auto value = hn::BitCast(tag, bits);
-  const auto odd = hn::And(hn::ShiftRight<kBits>(value), hn::Set(tag, 1));
-  return hn::BitCast(kInts, hn::ShiftRight<kBits>(hn::Add(hn::Add(value, odd), hn::Set(tag, (1u << (kBits - 1)) - 1))));
+  return hn::BitCast(kInts, hn::ShiftRight<kBits>(hn::BitCast(tag, rounded_up<kBits>(bits))));
 }
 
 HWY_INLINE Floats load(const float* from) { return hn::LoadU(kFloats, from); }
@@ -96,17 +103,34 @@ HWY_INLINE void store(Floats values, Float16* to) {
 
 #endif
 
-// Calls `body` with a value of the element type.
-template <class Body>
-void with_element(Dtype dtype, const Body& body) {
-  switch (dtype) {
-    case Dtype::kFloat32:
-      return body(float{});
-    case Dtype::kBfloat16:
-      return body(Bfloat16{});
-    case Dtype::kFloat16:
-      return body(Float16{});
-  }
+// Two vectors of adjacent elements, in an order that only store_two undoes.
+struct Two {
+  Floats a;
+  Floats b;
+};
+
+template <class T>
+HWY_INLINE Two load_two(const T* from) {
+  return {load(from), load(from + lanes())};
+}
+
+// No value may be NaN.
+template <class T>
+HWY_INLINE void store_two(Two values, T* to) {
+  store(values.a, to);
+  store(values.b, to + lanes());
+}
+
+// A 32-bit lane holds two bf16 numbers. Taking them as the even and the odd elements needs no move across lanes.
+HWY_INLINE Two load_two(const Bfloat16* from) {
+  const Ints both = hn::LoadU(kInts, reinterpret_cast<const int32_t*>(from));
+  return {hn::BitCast(kFloats, hn::ShiftLeft<16>(both)), hn::BitCast(kFloats, hn::And(both, ints(-0x10000)))};
+}
+
+HWY_INLINE void store_two(Two values, Bfloat16* to) {
+  const Ints low = round_off<16>(hn::BitCast(kInts, values.a));
+  const Ints high = hn::And(rounded_up<16>(hn::BitCast(kInts, values.b)), ints(-0x10000));
+  hn::StoreU(hn::Or(low, high), kInts, reinterpret_cast<int32_t*>(to));
 }
 
 // Reads `count` <= lanes() elements and touches nothing past them. The other lanes hold `padding`.
@@ -125,13 +149,30 @@ HWY_INLINE void store_part(Floats values, T* to, int64_t count) {
 }
 
 template <class T>
-HWY_INLINE float load_one(Row<const T> row, int64_t index) {
-  return hn::GetLane(load_part(row.data + index * row.stride, 1, 0));
+HWY_INLINE float load_one(const T* from) {
+  return hn::GetLane(load_part(from, 1, 0));
 }
 
 template <class T>
-HWY_INLINE void store_one(float value, Row<T> row, int64_t index) {
-  store_part(floats(value), row.data + index * row.stride, 1);
+HWY_INLINE int64_t elements_before_boundary(const T* address, size_t bytes) {
+  return static_cast<int64_t>(-reinterpret_cast<uintptr_t>(address) % bytes / sizeof(T));
+}
+
+// A long row is written past the cache, which spares reading the memory that it replaces.
+template <class T>
+void write_zeros(Row<T> out) {
+  constexpr int64_t kLine = 64 / sizeof(T);
+  int64_t done = 0;
+  if (out.stride == 1 && out.size >= 64 * kLine) {
+    const int64_t head = elements_before_boundary(out.data, 64);
+    const int64_t body = (out.size - head) / kLine * kLine;
+    std::fill_n(out.data, head, T{});
+    auto* const to = reinterpret_cast<float*>(out.data + head);
+    for (int64_t i = 0; i < body / kLine * 16; i += lanes()) hn::Stream(floats(0), kFloats, to + i);
+    hwy::FlushStream();
+    done = head + body;
+  }
+  for (; done < out.size; ++done) out.data[done * out.stride] = T{};
 }
 
 // Elements [first, first + count) side by side: where they lie if the row is dense, and otherwise copied to `buffer`.

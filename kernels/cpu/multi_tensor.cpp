@@ -1,7 +1,10 @@
-#include "isoloss/kernels/cpu/multi_tensor.h"
-
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "isoloss/kernels/backend.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "isoloss/kernels/cpu/multi_tensor.cpp"
@@ -69,28 +72,26 @@ double unscale_run(T* data, int64_t size, float inverse_scale) {
   return sum;
 }
 
+double unscale_chunk(const Run& run, int64_t first, float factor) {
+  double sum = 0;
+  with_element(run.destination_dtype, [&]<class T>(T) {
+    sum = unscale_run(static_cast<T*>(run.destination) + first, std::min(kChunkSize, run.size - first), factor);
+  });
+  return sum;
+}
+
 template <class To, class From>
-void scale_chunk(const Chunk& chunk, float scale, bool accumulate) {
-  auto* const to = static_cast<To*>(chunk.destination);
-  const auto* const from = static_cast<const From*>(chunk.source);
-  if (accumulate) return scale_run<true>(to, from, chunk.size, scale);
-  scale_run<false>(to, from, chunk.size, scale);
+void scale_typed(const Run& run, int64_t first, float factor, bool accumulate) {
+  auto* const to = static_cast<To*>(run.destination) + first;
+  const auto* const from = static_cast<const From*>(run.source) + first;
+  const int64_t size = std::min(kChunkSize, run.size - first);
+  accumulate ? scale_run<true>(to, from, size, factor) : scale_run<false>(to, from, size, factor);
 }
 
-void unscale_chunks(std::span<const Chunk> chunks, float inverse_scale, double* sums_of_squares) {
-  for (const Chunk& chunk : chunks) {
-    with_element(chunk.destination_dtype, [&]<class T>(T) {
-      *sums_of_squares++ = unscale_run(static_cast<T*>(chunk.destination), chunk.size, inverse_scale);
-    });
-  }
-}
-
-void scale_chunks(std::span<const Chunk> chunks, float scale, bool accumulate) {
-  for (const Chunk& chunk : chunks) {
-    with_element(chunk.destination_dtype, [&]<class To>(To) {
-      with_element(chunk.source_dtype, [&]<class From>(From) { scale_chunk<To, From>(chunk, scale, accumulate); });
-    });
-  }
+void scale_chunk(const Run& run, int64_t first, float factor, bool accumulate) {
+  with_element(run.destination_dtype, [&]<class To>(To) {
+    with_element(run.source_dtype, [&]<class From>(From) { scale_typed<To, From>(run, first, factor, accumulate); });
+  });
 }
 
 }  // namespace isoloss::kernels::cpu::HWY_NAMESPACE
@@ -99,15 +100,48 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace isoloss::kernels::cpu {
 
-HWY_EXPORT(unscale_chunks);
-HWY_EXPORT(scale_chunks);
+HWY_EXPORT(unscale_chunk);
+HWY_EXPORT(scale_chunk);
 
-void unscale_check_norm(std::span<const Chunk> chunks, float inverse_scale, double* sums_of_squares) {
-  HWY_DYNAMIC_DISPATCH(unscale_chunks)(chunks, inverse_scale, sums_of_squares);
+namespace {
+
+// Calls body(run, the chunk's first element, its number) in the queue's threads, and returns the number of chunks.
+template <class Body>
+int64_t each_chunk(std::span<const Run> runs, const Queue& queue, const Body& body) {
+  std::vector<int64_t> starts{0};
+  int64_t elements = 0;
+  for (const Run& run : runs) {
+    starts.push_back(starts.back() + chunks_in(run.size));
+    elements += run.size;
+  }
+  const int64_t chunks = starts.back();
+  queue.parallel(chunks, elements / std::max<int64_t>(chunks, 1), [&](int64_t begin, int64_t end) {
+    for (int64_t chunk = begin; chunk < end; ++chunk) {
+      const auto run = std::ranges::upper_bound(starts, chunk) - starts.begin() - 1;
+      body(runs[run], (chunk - starts[run]) * kChunkSize, chunk);
+    }
+  });
+  return chunks;
 }
 
-void scale_accumulate(std::span<const Chunk> chunks, float scale, bool accumulate) {
-  HWY_DYNAMIC_DISPATCH(scale_chunks)(chunks, scale, accumulate);
+void unscale_check_norm(std::span<const Run> runs, Factor factor, double* scratch, double* sum_of_squares,
+                        const Queue& queue) {
+  const int64_t chunks = each_chunk(runs, queue, [&](const Run& run, int64_t first, int64_t chunk) {
+    scratch[chunk] = HWY_DYNAMIC_DISPATCH(unscale_chunk)(run, first, factor.value());
+  });
+  *sum_of_squares = std::accumulate(scratch, scratch + chunks, 0.0);
+}
+
+void scale_accumulate(std::span<const Run> runs, Factor factor, bool accumulate, const Queue& queue) {
+  each_chunk(runs, queue, [&](const Run& run, int64_t first, int64_t) {
+    HWY_DYNAMIC_DISPATCH(scale_chunk)(run, first, factor.value(), accumulate);
+  });
+}
+
+}  // namespace
+
+MultiTensorKernels multi_tensor_kernels() {
+  return {unscale_check_norm, scale_accumulate, [](const ScalerArgs& args, const Queue&) { advance_scaler(args); }};
 }
 
 }  // namespace isoloss::kernels::cpu

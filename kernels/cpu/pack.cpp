@@ -1,9 +1,9 @@
-#include "isoloss/kernels/cpu/pack.h"
-
 #include <algorithm>
 #include <cstring>
 #include <type_traits>
 #include <vector>
+
+#include "isoloss/kernels/backend.h"
 
 namespace isoloss::kernels::cpu {
 namespace {
@@ -50,15 +50,17 @@ void for_each_run(const StridedLayout& layout, Copy copy) {
   }
 }
 
-}  // namespace
-
-void pack(const std::byte* source, const StridedLayout& layout, std::byte* packed) {
+void pack(const std::byte* source, const StridedLayout& layout, std::byte* packed, const Queue&) {
   for_each_run(layout, [=](int64_t from, int64_t to, auto bytes) { std::memcpy(packed + to, source + from, bytes); });
 }
 
-void unpack(const std::byte* packed, const StridedLayout& layout, std::byte* destination) {
+void unpack(const std::byte* packed, const StridedLayout& layout, std::byte* destination, const Queue&) {
   for_each_run(layout,
                [=](int64_t to, int64_t from, auto bytes) { std::memcpy(destination + to, packed + from, bytes); });
 }
+
+}  // namespace
+
+PackKernels pack_kernels() { return {pack, unpack}; }
 
 }  // namespace isoloss::kernels::cpu

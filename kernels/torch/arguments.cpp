@@ -7,17 +7,13 @@
 #include <cmath>
 #include <string>
 #include <utility>
+#include <vector>
 
-#include "isoloss/kernels/cross_entropy_args.h"
+#include "isoloss/kernels/cross_entropy_math.h"
+#include "isoloss/kernels/torch/checks.h"
 
 namespace isoloss::ops {
 namespace {
-
-void check_storage(const char* op, const char* name, const at::Tensor& tensor) {
-  TORCH_CHECK_VALUE(tensor.defined(), op, ": ", name, " must be a tensor, but got an undefined one");
-  TORCH_CHECK_VALUE(tensor.is_cpu(), op, ": ", name, " must be on the CPU, but got device ", tensor.device());
-  TORCH_CHECK_VALUE(tensor.layout() == at::kStrided, op, ": ", name, " must be dense, but got ", tensor.layout());
-}
 
 std::string position(int64_t flat_index, at::IntArrayRef sizes) {
   std::vector<int64_t> index(sizes.size());
@@ -31,6 +27,61 @@ std::pair<uintptr_t, uintptr_t> extent(const at::Tensor& tensor) {
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) elements += (tensor.size(dim) - 1) * tensor.stride(dim);
   const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
   return {begin, begin + elements * tensor.element_size()};
+}
+
+// Returns the number of targets.
+int64_t check_labels(const char* op, const at::Tensor& labels, int64_t vocab_size, const CrossEntropyOptions& options) {
+  const at::Tensor dense = labels.contiguous();
+  const int64_t* values = dense.const_data_ptr<int64_t>();
+  const int64_t rows = dense.numel();
+  const int64_t length = options.shift ? dense.size(-1) : rows;
+  int64_t count = 0;
+  for (int64_t start = 0; start < rows; start += length) {
+    for (int64_t i = start + options.shift; i < start + length; ++i) {
+      if (values[i] == options.ignore_index) continue;
+      TORCH_CHECK_INDEX(0 <= values[i] && values[i] < vocab_size, op, ": labels must be in [0, ", vocab_size,
+                        ") or equal ", options.ignore_index, ", but labels", position(i, dense.sizes()), " is ",
+                        values[i]);
+      ++count;
+    }
+  }
+  return count;
+}
+
+// `targets` is 0 where their number is not known.
+void check_normalizer(const char* op, const at::Tensor& labels, int64_t targets, const CrossEntropyOptions& options) {
+  const at::Tensor& normalizer = *options.normalizer;
+  TORCH_CHECK_VALUE(options.reduction == Reduction::kMean, op, ": normalizer needs the reduction mean, but got ",
+                    options.reduction == Reduction::kSum ? "sum" : "none");
+  TORCH_CHECK_VALUE(normalizer.numel() == 1, op, ": normalizer must be one number, but got the shape ",
+                    normalizer.sizes());
+  if (!normalizer.is_cpu()) return check_same_device(op, {"normalizer", normalizer}, {"labels", labels});
+  const auto value = normalizer.item<double>();
+  TORCH_CHECK_VALUE(kernels::is_valid_normalizer(value, targets > 0), op,
+                    ": normalizer must be finite and positive, or 0 with no target, but it is ", value,
+                    labels.is_cpu() ? c10::str(" with ", targets, " targets") : "");
+}
+
+}  // namespace
+
+void check_options(const char* op, const at::Tensor& labels, int64_t vocab_size, const CrossEntropyOptions& options) {
+  TORCH_CHECK_VALUE(!options.shift || labels.dim() > 0, op,
+                    ": shift needs labels of the shape [..., T], but got a scalar");
+  TORCH_CHECK_VALUE(options.label_smoothing >= 0 && options.label_smoothing <= 1, op,
+                    ": label_smoothing must be in [0, 1], but got ", options.label_smoothing);
+  TORCH_CHECK_VALUE(options.z_loss >= 0 && std::isfinite(static_cast<float>(options.z_loss)), op,
+                    ": z_loss must be finite and at least 0, but got ", options.z_loss);
+  const double softcap = options.softcap.value_or(1);
+  TORCH_CHECK_VALUE(softcap > 0 && std::isnormal(static_cast<float>(softcap)), op,
+                    ": softcap must be finite and positive, but got ", softcap);
+  if (options.weight) {
+    check_kind(op, {"weight", *options.weight});
+    check_same_device(op, {"weight", *options.weight}, {"labels", labels});
+    TORCH_CHECK_VALUE(options.weight->dim() == 1 && options.weight->size(0) == vocab_size, op,
+                      ": weight must have the shape [", vocab_size, "], but got ", options.weight->sizes());
+  }
+  const int64_t targets = labels.is_cpu() ? check_labels(op, labels, vocab_size, options) : 0;
+  if (options.normalizer) check_normalizer(op, labels, targets, options);
 }
 
 // True if each stride steps over all that the smaller ones reach. at::has_internal_overlap sees only strides of 0.
@@ -47,45 +98,9 @@ bool has_distinct_elements(const at::Tensor& tensor) {
   return true;
 }
 
-double divisor(const char* op, int64_t count, const CrossEntropyOptions& options) {
-  if (options.reduction != Reduction::kMean) return 1;
-  const double value = options.normalizer ? options.normalizer->item<double>() : static_cast<double>(count);
-  if (value == 0 && count == 0) return 1;
-  TORCH_CHECK_VALUE(std::isfinite(value) && value > 0, op,
-                    ": normalizer must be finite and positive, or 0 with no target, but it is ", value, " with ", count,
-                    " targets");
-  return value;
-}
-
-}  // namespace
-
-void check_arguments(const char* op, const at::Tensor& logits, const at::Tensor& labels,
-                     const CrossEntropyOptions& options) {
-  check_storage(op, "logits", logits);
-  check_storage(op, "labels", labels);
-  const at::ScalarType dtype = logits.scalar_type();
-  TORCH_CHECK_TYPE(dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf, op,
-                   ": logits must be float32, bfloat16 or float16, but got ", dtype);
-  TORCH_CHECK_TYPE(labels.scalar_type() == at::kLong, op, ": labels must be int64, but got ", labels.scalar_type());
-  TORCH_CHECK_VALUE(logits.dim() > 0 && logits.size(-1) > 0, op,
-                    ": logits must have the shape [..., V] with V > 0, but got ", logits.sizes());
-  const at::IntArrayRef rows = logits.sizes().slice(0, logits.dim() - 1);
-  TORCH_CHECK_VALUE(labels.sizes() == rows, op, ": labels must have the shape ", rows, " to match logits ",
-                    logits.sizes(), ", but got ", labels.sizes());
-  TORCH_CHECK_VALUE(!options.shift || logits.dim() > 1, op, ": shift needs logits of the shape [..., T, V], but got ",
-                    logits.sizes());
-  if (!options.normalizer) return;
-  check_storage(op, "normalizer", *options.normalizer);
-  TORCH_CHECK_VALUE(options.reduction == Reduction::kMean, op, ": normalizer needs the reduction mean, but got ",
-                    options.reduction == Reduction::kSum ? "sum" : "none");
-  TORCH_CHECK_VALUE(options.normalizer->numel() == 1, op, ": normalizer must be one number, but got the shape ",
-                    options.normalizer->sizes());
-  TORCH_CHECK_VALUE(!options.normalizer->requires_grad(), op,
-                    ": normalizer gets no gradient, but this one requires it; detach it");
-}
-
 void check_out(const char* op, const at::Tensor& logits, const at::Tensor& out) {
-  check_storage(op, "out", out);
+  check_kind(op, {"out", out});
+  check_same_device(op, {"out", out}, {"logits", logits});
   TORCH_CHECK_TYPE(out.scalar_type() == logits.scalar_type(), op, ": out must have the logits' dtype ",
                    logits.scalar_type(), ", but got ", out.scalar_type());
   TORCH_CHECK_VALUE(out.sizes() == logits.sizes(), op, ": out must have the logits' shape ", logits.sizes(),
@@ -99,27 +114,6 @@ void check_out(const char* op, const at::Tensor& logits, const at::Tensor& out) 
   TORCH_CHECK_VALUE(same || out_end <= logits_begin || logits_end <= out_begin, op,
                     ": out must be the logits or lie apart from them, but overlaps them with the strides ",
                     out.strides(), " and the offset ", out.storage_offset());
-}
-
-Targets read_targets(const char* op, const at::Tensor& labels, int64_t vocab_size, const CrossEntropyOptions& options) {
-  const at::Tensor dense = labels.contiguous();
-  const int64_t* values = dense.const_data_ptr<int64_t>();
-  const int64_t rows = dense.numel();
-  const int64_t length = options.shift ? dense.size(-1) : rows;
-  const int64_t shift = options.shift ? 1 : 0;
-  std::vector<int64_t> classes(rows, kernels::kIgnoredRow);
-  int64_t count = 0;
-  for (int64_t start = 0; start < rows; start += length) {
-    for (int64_t i = start + shift; i < start + length; ++i) {
-      if (values[i] == options.ignore_index) continue;
-      TORCH_CHECK_INDEX(0 <= values[i] && values[i] < vocab_size, op, ": labels must be in [0, ", vocab_size,
-                        ") or equal ", options.ignore_index, ", but labels", position(i, dense.sizes()), " is ",
-                        values[i]);
-      classes[i - shift] = values[i];
-      ++count;
-    }
-  }
-  return {std::move(classes), divisor(op, count, options)};
 }
 
 }  // namespace isoloss::ops

@@ -16,6 +16,13 @@ struct CrossEntropyOptions {
   bool shift = false;
   // One number that replaces the mean's divisor, such as the count of targets in the whole step.
   std::optional<at::Tensor> normalizer;
+  // [V]. As in Torch, the mean then divides by the sum of the targets' weights.
+  std::optional<at::Tensor> weight;
+  double label_smoothing = 0;
+  double z_loss = 0;              // each target adds z_loss * logsumexp^2
+  std::optional<double> softcap;  // c: a logit z is first replaced by c * tanh(z / c)
+  // For cross_entropy: the backward pass writes the gradient over the logits.
+  bool inplace_backward = false;
 };
 
 // The fp32 loss of fp32, bf16 or fp16 logits [..., V], with any strides, against int64 labels [...]. The mean of no
@@ -32,5 +39,8 @@ struct LossAndGradient {
 LossAndGradient cross_entropy_and_grad(const at::Tensor& logits, const at::Tensor& labels,
                                        const CrossEntropyOptions& options = {}, double grad_scale = 1.0,
                                        const std::optional<at::Tensor>& out = std::nullopt);
+
+// z[y] - logsumexp(z) in fp32 for each position, with a gradient, and 0 where the label is `ignore_index`.
+at::Tensor token_log_probs(const at::Tensor& logits, const at::Tensor& labels, int64_t ignore_index = -100);
 
 }  // namespace isoloss::ops

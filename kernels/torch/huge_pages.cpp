@@ -7,8 +7,8 @@
 
 namespace isoloss::ops {
 
-at::Tensor empty_on_huge_pages(const at::Tensor& like) {
-  at::Tensor tensor = at::empty(like.sizes(), like.options());
+at::Tensor empty_on_huge_pages(at::IntArrayRef sizes, const at::TensorOptions& options) {
+  at::Tensor tensor = at::empty(sizes, options);
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
   if (tensor.is_cpu() && tensor.nbytes() >= 2 * kHugePage) {

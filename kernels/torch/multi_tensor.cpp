@@ -3,72 +3,40 @@
 #include <ATen/ATen.h>
 #include <ATen/MemoryOverlap.h>
 #include <c10/core/GradMode.h>
+#include <torch/library.h>
 
-#include <algorithm>
 #include <cmath>
 #include <cstddef>
-#include <numeric>
-#include <span>
+#include <tuple>
+#include <unordered_map>
 #include <vector>
 
-#include "isoloss/kernels/cpu/multi_tensor.h"
+#include "isoloss/kernels/torch/checks.h"
+#include "isoloss/kernels/torch/devices.h"
 #include "isoloss/kernels/torch/dtype.h"
-#include "isoloss/kernels/torch/threads.h"
 
 namespace isoloss::ops {
 namespace {
 
-// Tensors are cut at fixed places, whatever the thread count, so that sums are always added in the same order.
-class Chunks {
- public:
-  explicit Chunks(size_t tensors) {
-    chunks_.reserve(tensors);
-    starts_.reserve(tensors);
+using RunsByDevice = std::unordered_map<at::Device, std::vector<kernels::Run>>;
+
+bool is_one_run(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_neg() && tensor.is_non_overlapping_and_dense();
+}
+
+// Takes a pair if the kernels can handle it.
+bool add_run(RunsByDevice& runs, const at::Tensor& destination, const at::Tensor& source) {
+  const auto destination_dtype = kernel_dtype(destination);
+  const auto source_dtype = kernel_dtype(source);
+  if (!destination_dtype || !source_dtype || !has_kernels(source.device())) return false;
+  if (!is_one_run(destination) || !is_one_run(source)) return false;
+  if (!(destination.is_contiguous() && source.is_contiguous()) && destination.strides() != source.strides()) {
+    return false;
   }
-
-  // Takes a pair if the kernels can handle it.
-  bool add(const at::Tensor& destination, const at::Tensor& source) {
-    constexpr int64_t kChunkSize = 16384;
-    const auto destination_dtype = kernel_dtype(destination);
-    const auto source_dtype = kernel_dtype(source);
-    if (!destination_dtype || !source_dtype || !is_one_run(destination) || !is_one_run(source)) return false;
-    if (!(destination.is_contiguous() && source.is_contiguous()) && destination.strides() != source.strides()) {
-      return false;
-    }
-    auto* const to = static_cast<std::byte*>(destination.mutable_data_ptr());
-    const auto* const from = static_cast<const std::byte*>(source.const_data_ptr());
-    for (int64_t first = 0; first < source.numel(); first += kChunkSize) {
-      chunks_.push_back({to + first * destination.element_size(), from + first * source.element_size(),
-                         std::min(kChunkSize, source.numel() - first), *destination_dtype, *source_dtype});
-      starts_.push_back(elements_ + first);
-    }
-    elements_ += source.numel();
-    return true;
-  }
-
-  size_t size() const { return chunks_.size(); }
-
-  // Calls body(chunks, index of the first) in each thread. Threads get equal shares of the elements, not of the chunks,
-  // since a model has many tiny tensors and a few huge ones.
-  template <class Body>
-  void in_parallel(const Body& body) const {
-    parallel_rows(elements_, 1, [&](int64_t begin, int64_t end) {
-      const auto first = std::ranges::lower_bound(starts_, begin) - starts_.begin();
-      const auto last = std::ranges::lower_bound(starts_, end) - starts_.begin();
-      body(std::span(chunks_).subspan(first, last - first), first);
-    });
-  }
-
- private:
-  static bool is_one_run(const at::Tensor& tensor) {
-    return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_neg() &&
-           tensor.is_non_overlapping_and_dense();
-  }
-
-  std::vector<kernels::Chunk> chunks_;
-  std::vector<int64_t> starts_;  // how many elements come before each chunk
-  int64_t elements_ = 0;
-};
+  runs[source.device()].push_back(
+      {destination.mutable_data_ptr(), source.const_data_ptr(), source.numel(), *destination_dtype, *source_dtype});
+  return true;
+}
 
 bool fits_fp32(double factor) { return factor == 0 || std::isnormal(static_cast<float>(factor)); }
 
@@ -105,49 +73,107 @@ void aten_scale_accumulate(const at::Tensor& destination, const at::Tensor& sour
   }
 }
 
-// The sum of squares and the count of non-finite elements, left on the gradient's device.
-at::Tensor aten_unscale(const at::Tensor& gradient, double inverse_scale) {
-  if (inverse_scale != 1 && gradient.layout() == at::kStrided) {
-    aten_scale_accumulate(gradient, gradient, inverse_scale, false);
-  } else if (inverse_scale != 1) {
-    gradient.mul_(inverse_scale);
+StoredUnscaleResult aten_unscale(const at::Tensor& gradient, double known, const at::Tensor& stored) {
+  if (stored.defined()) {
+    gradient.mul_(stored.reshape({}));
+  } else if (known != 1 && gradient.layout() == at::kStrided) {
+    aten_scale_accumulate(gradient, gradient, known, false);
+  } else if (known != 1) {
+    gradient.mul_(known);
   }
   const at::Tensor values = gradient.is_sparse() ? gradient.coalesce().values() : gradient;
   const at::Tensor magnitudes = values.is_complex() ? values.abs() : values;
-  return at::stack({magnitudes.to(at::kDouble).square().sum(), (~values.isfinite()).sum(at::kDouble)});
+  return {~values.isfinite().all(), magnitudes.to(at::kDouble).square().sum()};
 }
 
-}  // namespace
+StoredUnscaleResult kernel_unscale(at::Device where, const std::vector<kernels::Run>& runs, kernels::Factor factor) {
+  const OnDevice device("unscale_check_norm", where);
+  int64_t chunks = 0;
+  for (const kernels::Run& run : runs) chunks += kernels::chunks_in(run.size);
+  const at::Tensor sum = at::empty({}, at::device(where).dtype(at::kDouble));
+  const at::Tensor scratch = at::empty({chunks}, sum.options());
+  device->multi_tensor.unscale_check_norm(runs, factor, scratch.mutable_data_ptr<double>(),
+                                          sum.mutable_data_ptr<double>(), device.queue());
+  return {~sum.lt(INFINITY), sum};
+}
 
-UnscaleResult unscale_check_norm(at::TensorList gradients, double inverse_scale) {
-  TORCH_CHECK_VALUE(std::isfinite(inverse_scale) && inverse_scale > 0,
-                    "unscale_check_norm: inverse_scale must be finite and positive, but got ", inverse_scale);
+// The factor is `stored` if that is defined. The result is added up on a device, so that the host waits only once.
+StoredUnscaleResult unscale(at::TensorList gradients, double known, const at::Tensor& stored) {
   const c10::AutoGradMode no_grad(false);
-  Chunks chunks(gradients.size());
+  RunsByDevice runs;
   std::vector<at::Tensor> others;
   for (size_t i = 0; i < gradients.size(); ++i) {
     const at::Tensor& gradient = gradients[i];
     if (!gradient.defined()) continue;
     check_writable("unscale_check_norm", "gradients", i, gradient);
-    if (!fits_fp32(inverse_scale) || !chunks.add(gradient, gradient)) others.push_back(gradient);
+    if (stored.defined()) check_same_device("unscale_check_norm", {"gradients", gradient}, {"inverse_scale", stored});
+    if (!fits_fp32(known) || !add_run(runs, gradient, gradient)) others.push_back(gradient);
   }
   for (const at::Tensor& gradient : gradients) {
-    if (gradient.defined() && inverse_scale != 1) gradient.unsafeGetTensorImpl()->bump_version();
+    if (gradient.defined() && (known != 1 || stored.defined())) gradient.unsafeGetTensorImpl()->bump_version();
   }
 
-  std::vector<double> sums(chunks.size());
-  chunks.in_parallel([&](std::span<const kernels::Chunk> some, ptrdiff_t first) {
-    kernels::cpu::unscale_check_norm(some, static_cast<float>(inverse_scale), sums.data() + first);
-  });
-  const double sum = std::accumulate(sums.begin(), sums.end(), 0.0);
-  if (others.empty()) return {.non_finite = !std::isfinite(sum), .sum_of_squares = sum};
+  StoredUnscaleResult total;
+  const auto add = [&](const StoredUnscaleResult& part) {
+    if (!total.non_finite.defined()) return void(total = part);
+    total.non_finite |= part.non_finite.to(total.non_finite.device());
+    total.sum_of_squares += part.sum_of_squares.to(total.non_finite.device());
+  };
+  const kernels::Factor factor{static_cast<float>(known), stored.defined() ? stored.const_data_ptr<float>() : nullptr};
+  for (const auto& [device, some] : runs) add(kernel_unscale(device, some, factor));
+  for (const at::Tensor& gradient : others) add(aten_unscale(gradient, known, stored));
+  if (total.non_finite.defined()) return total;
+  const at::Tensor zero = at::zeros({}, at::device(stored.defined() ? stored.device() : at::kCPU).dtype(at::kDouble));
+  return {zero.to(at::kBool), zero};
+}
 
-  // Added up on the device, so that the host waits for it only once.
-  at::Tensor totals = at::zeros({2}, at::TensorOptions(others.front().device()).dtype(at::kDouble));
-  for (const at::Tensor& gradient : others) totals += aten_unscale(gradient, inverse_scale).to(totals.device());
-  totals = totals.cpu();
-  return {.non_finite = !std::isfinite(sum) || totals[1].item<double>() > 0,
-          .sum_of_squares = sum + totals[0].item<double>()};
+void check_number(const char* op, const char* name, const at::Tensor& tensor, at::ScalarType dtype) {
+  TORCH_CHECK_VALUE(tensor.defined() && tensor.numel() == 1 && tensor.scalar_type() == dtype, op, ": ", name,
+                    " must be one number of the dtype ", dtype, ", but got ", tensor.toString(), tensor.sizes());
+}
+
+void check_inverse_scale(double value) {
+  TORCH_CHECK_VALUE(std::isfinite(value) && value > 0,
+                    "unscale_check_norm: inverse_scale must be finite and positive, but got ", value);
+}
+
+std::tuple<at::Tensor, at::Tensor> flat_unscale(at::TensorList gradients, const at::Tensor& inverse_scale) {
+  const auto [non_finite, sum_of_squares] = unscale_check_norm(gradients, inverse_scale);
+  return {non_finite, sum_of_squares};
+}
+
+}  // namespace
+
+UnscaleResult unscale_check_norm(at::TensorList gradients, double inverse_scale) {
+  check_inverse_scale(inverse_scale);
+  const auto [non_finite, sum_of_squares] = unscale(gradients, inverse_scale, {});
+  return {non_finite.item<bool>(), sum_of_squares.item<double>()};
+}
+
+StoredUnscaleResult unscale_check_norm(at::TensorList gradients, const at::Tensor& inverse_scale) {
+  check_number("unscale_check_norm", "inverse_scale", inverse_scale, at::kFloat);
+  if (inverse_scale.is_cpu()) check_inverse_scale(inverse_scale.item<double>());
+  return unscale(gradients, 1, inverse_scale);
+}
+
+void update_scale(const at::Tensor& scale, const at::Tensor& clean_steps, const at::Tensor& non_finite,
+                  double growth_factor, double backoff_factor, int64_t growth_interval) {
+  constexpr const char* kOp = "update_scale";
+  check_number(kOp, "scale", scale, at::kFloat);
+  check_number(kOp, "clean_steps", clean_steps, at::kInt);
+  check_number(kOp, "non_finite", non_finite, at::kBool);
+  check_same_device(kOp, {"clean_steps", clean_steps}, {"scale", scale});
+  check_same_device(kOp, {"non_finite", non_finite}, {"scale", scale});
+  TORCH_CHECK_VALUE(
+      growth_factor >= 1 && backoff_factor > 0 && backoff_factor <= 1 && growth_interval > 0, kOp,
+      ": growth_factor must be at least 1, backoff_factor in (0, 1] and growth_interval positive, but got ",
+      growth_factor, ", ", backoff_factor, " and ", growth_interval);
+  const OnDevice device(kOp, scale.device());
+  scale.unsafeGetTensorImpl()->bump_version();
+  clean_steps.unsafeGetTensorImpl()->bump_version();
+  device->multi_tensor.update_scale({scale.mutable_data_ptr<float>(), clean_steps.mutable_data_ptr<int32_t>(),
+                                     non_finite.const_data_ptr<bool>(), growth_factor, backoff_factor, growth_interval},
+                                    device.queue());
 }
 
 void scale_accumulate(at::TensorList destinations, at::TensorList sources, double scale, bool accumulate) {
@@ -155,19 +181,35 @@ void scale_accumulate(at::TensorList destinations, at::TensorList sources, doubl
                     destinations.size(), " destinations and ", sources.size(), " sources");
   TORCH_CHECK_VALUE(std::isfinite(scale), "scale_accumulate: scale must be finite, but got ", scale);
   const c10::AutoGradMode no_grad(false);
-  Chunks chunks(sources.size());
+  RunsByDevice runs;
   std::vector<size_t> others;
   for (size_t i = 0; i < sources.size(); ++i) {
     check_pair(i, destinations[i], sources[i]);
-    if (!fits_fp32(scale) || !chunks.add(destinations[i], sources[i])) others.push_back(i);
+    if (!fits_fp32(scale) || !add_run(runs, destinations[i], sources[i])) others.push_back(i);
   }
   // A graph that saved a destination must raise in its backward pass, not use the new values.
   for (const at::Tensor& destination : destinations) destination.unsafeGetTensorImpl()->bump_version();
 
-  chunks.in_parallel([&](std::span<const kernels::Chunk> some, ptrdiff_t) {
-    kernels::cpu::scale_accumulate(some, static_cast<float>(scale), accumulate);
-  });
+  for (const auto& [where, some] : runs) {
+    const OnDevice device("scale_accumulate", where);
+    device->multi_tensor.scale_accumulate(some, {static_cast<float>(scale)}, accumulate, device.queue());
+  }
   for (const size_t i : others) aten_scale_accumulate(destinations[i], sources[i], scale, accumulate);
+}
+
+TORCH_LIBRARY_FRAGMENT(isoloss, library) {
+  const auto define = [&](const char* name, const char* signature, auto function) {
+    library.def(c10::str(name, signature).c_str());
+    library.impl(name, torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, function));
+    library.impl(name, torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
+  };
+  define("unscale_check_norm", "(Tensor(a!)[] gradients, Tensor inverse_scale) -> (Tensor, Tensor)", &flat_unscale);
+  define("scale_accumulate", "(Tensor(a!)[] destinations, Tensor[] sources, float scale, bool accumulate) -> ()",
+         &scale_accumulate);
+  define("update_scale",
+         "(Tensor(a!) scale, Tensor(b!) clean_steps, Tensor non_finite, float growth_factor, float backoff_factor, "
+         "int growth_interval) -> ()",
+         &update_scale);
 }
 
 }  // namespace isoloss::ops

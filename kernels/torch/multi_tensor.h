@@ -2,8 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
-// Ops on whole lists of tensors, in place and outside autograd. Dense fp32, bf16 and fp16 tensors on the CPU go through
-// fused kernels, whose results do not depend on the thread count; other dtypes, devices and strides go through ATen.
+// Ops on whole lists of tensors, in place and outside autograd. Dense fp32, bf16 and fp16 tensors go through fused
+// kernels, whose results do not depend on the thread count; other dtypes and strides go through ATen.
 // The tensors that are written must not overlap. A bad argument throws before anything is written.
 namespace isoloss::ops {
 
@@ -15,6 +15,20 @@ struct UnscaleResult {
 // Multiplies each gradient by `inverse_scale`, which must be finite and positive. With 1 it only reads them.
 // Undefined gradients are skipped.
 UnscaleResult unscale_check_norm(at::TensorList gradients, double inverse_scale);
+
+// The same as scalar tensors, bool and float64, so that the host need not wait for them.
+struct StoredUnscaleResult {
+  at::Tensor non_finite;
+  at::Tensor sum_of_squares;
+};
+
+// `inverse_scale` is one float32 number on the device of all the gradients.
+StoredUnscaleResult unscale_check_norm(at::TensorList gradients, const at::Tensor& inverse_scale);
+
+// The step of torch.amp.GradScaler, on the device of its three numbers, which are float32, int32 and bool. The scale
+// backs off if `non_finite`, and grows after `growth_interval` clean steps in a row.
+void update_scale(const at::Tensor& scale, const at::Tensor& clean_steps, const at::Tensor& non_finite,
+                  double growth_factor = 2, double backoff_factor = 0.5, int64_t growth_interval = 2000);
 
 // destinations[i] = scale * sources[i], added to destinations[i] if `accumulate`. A pair has one shape and one device,
 // but may mix dtypes: the arithmetic is fp32 or better, and is rounded once to the destination's dtype. A source may be

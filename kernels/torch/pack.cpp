@@ -4,12 +4,13 @@
 #include <ATen/ops/tensor.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/safe_numerics.h>
+#include <torch/library.h>
 
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 
-#include "isoloss/kernels/cpu/pack.h"
+#include "isoloss/kernels/torch/devices.h"
 
 // A message is a header of int64 words and then each tensor's elements, all padded with zeros to kAlignment. The header
 // holds its own number of words, and for each tensor either kUndefined or its dtype, requires_grad, rank and sizes.
@@ -24,7 +25,7 @@ int64_t padded(int64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * k
 
 int64_t bytes_of(const at::Tensor& tensor) { return tensor.numel() * tensor.element_size(); }
 
-kernels::cpu::StridedLayout layout_of(const at::Tensor& tensor) {
+kernels::StridedLayout layout_of(const at::Tensor& tensor) {
   return {{tensor.sizes().data(), tensor.sizes().size()},
           {tensor.strides().data(), tensor.strides().size()},
           tensor.element_size()};
@@ -39,22 +40,24 @@ int64_t write(const at::Tensor& tensor, const at::Tensor& message, int64_t offse
   const int64_t bytes = bytes_of(tensor);
   if (bytes == 0) return offset;
   // Conjugation, negation and being all zero can be flags that the memory does not show.
-  if (message.is_cpu() && tensor.is_cpu() && !tensor.is_conj() && !tensor.is_neg() && !tensor._is_zerotensor()) {
-    std::byte* const part = static_cast<std::byte*>(message.mutable_data_ptr()) + offset;
-    kernels::cpu::pack(static_cast<const std::byte*>(tensor.const_data_ptr()), layout_of(tensor), part);
-    std::memset(part + bytes, 0, padded(bytes) - bytes);
+  if (has_kernels(message.device()) && tensor.device() == message.device() && !tensor.is_conj() && !tensor.is_neg() &&
+      !tensor._is_zerotensor()) {
+    const OnDevice device("pack", message.device());
+    device->pack.pack(static_cast<const std::byte*>(tensor.const_data_ptr()), layout_of(tensor),
+                      static_cast<std::byte*>(message.mutable_data_ptr()) + offset, device.queue());
   } else {
     part_like(tensor, message, offset).copy_(tensor);
-    message.narrow(0, offset + bytes, padded(bytes) - bytes).zero_();
   }
+  if (padded(bytes) > bytes) message.narrow(0, offset + bytes, padded(bytes) - bytes).zero_();
   return offset + padded(bytes);
 }
 
 int64_t read(const at::Tensor& message, int64_t offset, const at::Tensor& tensor) {
   if (tensor.numel() == 0) return offset;
-  if (message.is_cpu()) {
-    kernels::cpu::unpack(static_cast<const std::byte*>(message.const_data_ptr()) + offset, layout_of(tensor),
-                         static_cast<std::byte*>(tensor.mutable_data_ptr()));
+  if (has_kernels(message.device())) {
+    const OnDevice device("unpack", message.device());
+    device->pack.unpack(static_cast<const std::byte*>(message.const_data_ptr()) + offset, layout_of(tensor),
+                        static_cast<std::byte*>(tensor.mutable_data_ptr()), device.queue());
   } else {
     tensor.copy_(part_like(tensor, message, offset));
   }
@@ -137,6 +140,12 @@ std::vector<at::Tensor> unpack(const at::Tensor& message) {
   }
   check_intact(offset == message.numel(), message);
   return tensors;
+}
+
+// So that scripts/gpu-check can reach them.
+TORCH_LIBRARY_FRAGMENT(isoloss, library) {
+  library.def("pack(Tensor[] tensors, Device device) -> Tensor", pack);
+  library.def("unpack(Tensor message) -> Tensor[]", unpack);
 }
 
 }  // namespace isoloss::ops

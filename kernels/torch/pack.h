@@ -4,7 +4,7 @@
 
 #include <vector>
 
-// A list of tensors as one message of bytes that describes itself. The CPU has a kernel; other devices go through ATen.
+// A list of tensors as one message of bytes that describes itself. A device without kernels goes through ATen.
 namespace isoloss::ops {
 
 // The tensors may have any dtypes, shapes and strides, or be undefined, but not be sparse, nested or quantized.

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <c10/util/FunctionRef.h>
-
 #include <cstdint>
+
+#include "isoloss/kernels/queue.h"
 
 namespace isoloss::ops {
 
-// Divides [0, rows) among Torch's threads and calls body(begin, end) in each. Small work stays in the calling thread.
-void parallel_rows(int64_t rows, int64_t row_size, c10::function_ref<void(int64_t, int64_t)> body);
+// Covers [0, rows) with calls of body(begin, end) in Torch's threads. Small work stays in the calling thread.
+void parallel_rows(int64_t rows, int64_t row_size, const kernels::Queue::Body& body);
 
 }  // namespace isoloss::ops

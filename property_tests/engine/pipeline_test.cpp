@@ -173,7 +173,7 @@ struct Chain {
 
 // `mistake` is made on one replica only.
 void expect_everywhere(const char* text, const std::function<void(Chain&, int stage)>& mistake) {
-  run_grid(3, 2, [&](PipelineOptions options, int s, int r) {
+  run_grid(3, 2, [&](const PipelineOptions& options, int s, int r) {
     Chain chain(s);
     if (s != 0) chain.batches.clear(), chain.window.reset();
     if (r == 1) mistake(chain, s);
@@ -243,7 +243,7 @@ TEST(Pipeline, AnExceptionReachesEveryRankAndTheNextStepWorks) {
 }
 
 TEST(Pipeline, ARecomputedPassDrawsTheSameNumbers) {
-  run_grid(3, 2, [](PipelineOptions options, int s, int) {
+  run_grid(3, 2, [](const PipelineOptions& options, int s, int) {
     Chain chain(s);
     chain.stage.checkpoint = s != 1;
     chain.hook = [](at::Tensor x) { return at::dropout(x, 0.3, true); };
@@ -255,7 +255,7 @@ TEST(Pipeline, ARecomputedPassDrawsTheSameNumbers) {
 }
 
 TEST(Pipeline, AnOverflowInOneStageSkipsTheStepInAll) {
-  run_grid(3, 2, [](PipelineOptions options, int s, int) {
+  run_grid(3, 2, [](const PipelineOptions& options, int s, int) {
     Chain chain(s, s == 1 ? at::kHalf : at::kFloat);
     options.scaler = GradScaler::dynamic({.initial_scale = 1 << 18});
     Pipeline pipeline(chain.optimizer, chain.stage, chain.objective, options);

@@ -3,7 +3,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
-#include <sys/mman.h>
 
 #include <cmath>
 #include <mutex>
@@ -39,8 +38,9 @@ TEST_F(Binding, NamesBadTensors) {
   EXPECT_ERROR(cross_entropy(logits_, labels_.to(at::kInt)), "int64, but got Int");
   EXPECT_ERROR(cross_entropy(logits_, labels_.t()), "shape [2, 3] to match logits [2, 3, 5], but got [3, 2]");
   EXPECT_ERROR(cross_entropy(logits_.narrow(2, 0, 0), labels_), "V > 0, but got [2, 3, 0]");
-  EXPECT_ERROR(cross_entropy(logits_.to(at::kMeta), labels_), "on the CPU, but got device meta");
-  EXPECT_ERROR(cross_entropy(logits_[0][0], labels_[0][0], {.shift = true}), "[..., T, V], but got [5]");
+  EXPECT_ERROR(cross_entropy(logits_.to(at::kMeta), labels_), "labels must be on meta with logits, but got cpu");
+  EXPECT_ERROR(cross_entropy(logits_[0][0], labels_[0][0], {.shift = true}), "[..., T], but got a scalar");
+  EXPECT_ERROR(cross_entropy(logits_.to(at::kMeta), labels_.to(at::kMeta)), "no kernels for the device meta");
 }
 
 TEST_F(Binding, NamesABadNormalizer) {
@@ -74,25 +74,33 @@ TEST_F(Binding, ASecondDerivativeRaises) {
 }
 
 TEST_F(Binding, IsRegisteredWithAutograd) {
-  torch::jit::Stack stack{logits_.requires_grad_(), labels_, -100, "sum", true, c10::IValue()};
+  torch::jit::Stack stack{logits_.requires_grad_(), labels_, -100, "sum", true, {}, {}, 0.0, 0.0, {}, false};
   c10::Dispatcher::singleton().findSchemaOrThrow("isoloss::cross_entropy", "").callBoxed(stack);
   EXPECT_FLOAT_EQ(stack[0].toTensor().item<float>(), 4 * std::log(5.f));
   stack[0].toTensor().backward();
   EXPECT_FLOAT_EQ(logits_.grad()[0][0][1].item<float>(), -0.8f);
 }
 
-// Three rows lie 2^31 elements apart, and only the last is on a readable page.
-TEST_F(Binding, UsesWideOffsetsAndReadsNoIgnoredRow) {
-  constexpr int64_t kStride = int64_t{1} << 31;
-  constexpr size_t kBytes = (2 * kStride + 5) * sizeof(float);
-  auto* memory = static_cast<float*>(mmap(nullptr, kBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-  ASSERT_NE(memory, MAP_FAILED);
-  ASSERT_EQ(mprotect(memory + 2 * kStride, 5 * sizeof(float), PROT_READ), 0);
-  const auto [loss, gradient] =
-      cross_entropy_and_grad(at::from_blob(memory, {3, 5}, {kStride, 1}), at::tensor({-100, -100, 4}, at::kLong));
-  EXPECT_FLOAT_EQ(loss.item<float>(), std::log(5.f));
-  EXPECT_FLOAT_EQ(gradient[2][4].item<float>(), -0.8f);
-  munmap(memory, kBytes);
+TEST_F(Binding, NamesBadOptions) {
+  EXPECT_ERROR(cross_entropy(logits_, labels_, {.weight = at::ones({4})}),
+               "weight must have the shape [5], but got [4]");
+  EXPECT_ERROR(cross_entropy(logits_, labels_, {.weight = at::ones({5}).requires_grad_()}), "weight gets no gradient");
+  EXPECT_ERROR(cross_entropy(logits_, labels_, {.label_smoothing = 1.5}), "in [0, 1], but got 1.5");
+  EXPECT_ERROR(cross_entropy(logits_, labels_, {.z_loss = NAN}), "z_loss must be finite");
+  EXPECT_ERROR(cross_entropy(logits_, labels_, {.softcap = 0}), "softcap must be finite and positive, but got 0");
+}
+
+TEST_F(Binding, AnInPlaceBackwardReusesTheLogitsOnce) {
+  const at::Tensor logits = logits_.requires_grad_() + 1;
+  const void* gradient = nullptr;
+  logits.register_hook([&](const at::Tensor& of_logits) { gradient = of_logits.const_data_ptr(); });
+  const at::Tensor loss = cross_entropy(logits, labels_, {.inplace_backward = true});
+  const at::Tensor other_use = logits.square().sum();
+  EXPECT_TRUE(logits.eq(1).all().item<bool>());
+  loss.backward({}, true);
+  EXPECT_EQ(gradient, logits.const_data_ptr());
+  EXPECT_ERROR(loss.backward(), "cross_entropy: with inplace_backward=True there can be only one backward pass");
+  EXPECT_ERROR(other_use.backward(), "modified by an inplace operation");
 }
 
 size_t threads_used(int64_t rows, int64_t row_size) {

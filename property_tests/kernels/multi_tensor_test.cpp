@@ -5,18 +5,17 @@
 #include <ATen/Parallel.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
-#include <hwy/highway.h>
 #include <rapidcheck.h>
 
 #include <cmath>
 #include <vector>
 
+#include "flavours.h"
+
 namespace isoloss::ops {
 namespace {
 
 enum Layout { kDense, kTransposed, kEveryOther };
-
-rc::Gen<int> range(int low, int high) { return rc::gen::resize(rc::kNominalSize, rc::gen::inRange(low, high)); }
 
 // A view into a larger tensor of NaN, which spoils the result of a kernel that reads outside it.
 struct Guarded {
@@ -42,14 +41,7 @@ std::vector<int64_t> draw_shape() {
           *rc::gen::weightedOneOf<int>({{12, range(0, 70)}, {4, range(70, 1100)}, {1, range(16380, 16390)}})};
 }
 
-class MultiTensor : public testing::TestWithParam<int64_t> {
- protected:
-  void SetUp() override {
-    hwy::SetSupportedTargetsForTest(GetParam());
-    at::set_num_threads(1);
-  }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
-};
+class MultiTensor : public Flavoured {};
 
 TEST_P(MultiTensor, UnscaleRoundsToNearestAndSumsWhatItStored) {
   EXPECT_TRUE(rc::check([] {
@@ -142,8 +134,32 @@ TEST_P(MultiTensor, TheThreadCountChangesNoBit) {
   EXPECT_EQ(one.second, three.second);
 }
 
-INSTANTIATE_TEST_SUITE_P(EveryInstructionSet, MultiTensor, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
-                         [](const auto& test) { return hwy::TargetName(test.param); });
+// More tensors than one launch takes, at every alignment.
+TEST_P(MultiTensor, ALongListWithAStoredFactor) {
+  at::manual_seed(2);
+  const at::Tensor memory = at::randn(200 * 301);
+  const at::Tensor expected = memory * 0.25;
+  const auto [non_finite, squares] = unscale_check_norm(memory.split(301), at::scalar_tensor(0.25));
+  EXPECT_TRUE(memory.equal(expected));
+  EXPECT_FALSE(non_finite.item<bool>());
+  EXPECT_NEAR(squares.item<double>(), expected.to(at::kDouble).square().sum().item<double>(), 1e-9);
+}
+
+TEST_P(MultiTensor, TheScalerFollowsTorchs) {
+  at::Tensor scale = at::scalar_tensor(65536);
+  at::Tensor clean_steps = at::zeros({}, at::kInt);
+  at::Tensor their_scale = scale.clone();
+  at::Tensor their_steps = clean_steps.clone();
+  for (const char step : std::string("...x..xx.......x")) {
+    update_scale(scale, clean_steps, at::scalar_tensor(step == 'x', at::kBool), 2, 0.5, 3);
+    at::_amp_update_scale_(their_scale, their_steps, at::scalar_tensor(step == 'x'), 2, 0.5, 3);
+    ASSERT_TRUE(scale.equal(their_scale) && clean_steps.equal(their_steps));
+  }
+  update_scale(scale.fill_(0x1p127), clean_steps, at::zeros({}, at::kBool), 2, 0.5, 1);
+  EXPECT_EQ(scale.item<double>(), 0x1p127);
+}
+
+ISOLOSS_FOR_EVERY_FLAVOUR(MultiTensor, at::kFloat);
 
 TEST(MultiTensorOps, TakeSparseGradientsAndParameters) {
   const at::Tensor sparse = at::tensor({0.f, 6.f, 8.f}).to_sparse();

@@ -7,12 +7,13 @@
 
 #include <vector>
 
-#include "isoloss/kernels/cpu/pack.h"
+#include "flavours.h"
+#include "isoloss/kernels/torch/devices.h"
 
 namespace isoloss::ops {
 namespace {
 
-rc::Gen<int> range(int low, int high) { return rc::gen::resize(rc::kNominalSize, rc::gen::inRange(low, high)); }
+class Pack : public Flavoured {};
 
 at::Tensor bits(const at::Tensor& tensor) {
   return at::empty(tensor.sizes(), tensor.options()).copy_(tensor.detach()).view(-1).view(at::kByte);
@@ -35,7 +36,7 @@ at::Tensor draw_tensor() {
   return tensor;
 }
 
-TEST(Pack, UnpackGivesBackEveryBit) {
+TEST_P(Pack, UnpackGivesBackEveryBit) {
   at::manual_seed(0);
   EXPECT_TRUE(rc::check([] {
     std::vector<at::Tensor> sent(*range(0, 8));
@@ -53,7 +54,7 @@ TEST(Pack, UnpackGivesBackEveryBit) {
 }
 
 // Lazy conjugation and negation take the ATen path.
-TEST(Pack, BothPathsMakeTheSameMessage) {
+TEST_P(Pack, BothPathsMakeTheSameMessage) {
   const at::Tensor conjugate = at::randn({3, 5}, at::kComplexFloat).t().conj();
   const at::Tensor negative = at::imag(conjugate);
   ASSERT_TRUE(conjugate.is_conj() && negative.is_neg());
@@ -61,16 +62,17 @@ TEST(Pack, BothPathsMakeTheSameMessage) {
       pack({conjugate, negative}, at::kCPU).equal(pack({conjugate.resolve_conj(), negative.resolve_neg()}, at::kCPU)));
 }
 
-TEST(Pack, TheKernelUnpacksIntoStridesAndNowhereElse) {
+TEST_P(Pack, TheKernelUnpacksIntoStridesAndNowhereElse) {
   const std::vector<int16_t> packed{1, 2, 3, 4, 5, 6};
   const std::vector<int64_t> sizes{2, 3}, strides{1, 3};
   std::vector<int16_t> memory(9);
-  kernels::cpu::unpack(reinterpret_cast<const std::byte*>(packed.data()), {sizes, strides, 2},
-                       reinterpret_cast<std::byte*>(memory.data()));
+  const OnDevice device("unpack", at::kCPU);
+  device->pack.unpack(reinterpret_cast<const std::byte*>(packed.data()), {sizes, strides, 2},
+                      reinterpret_cast<std::byte*>(memory.data()), device.queue());
   EXPECT_THAT(memory, testing::ElementsAre(1, 4, 0, 2, 5, 0, 3, 6, 0));
 }
 
-TEST(Pack, RefusesBadInput) {
+TEST_P(Pack, RefusesBadInput) {
   const auto raises = [](const char* text) { return testing::ThrowsMessage<c10::Error>(testing::HasSubstr(text)); };
   EXPECT_THAT([] { pack({at::ones({2}), at::ones({2}).to_sparse()}, at::kCPU); }, raises("tensors[1]"));
   EXPECT_THAT([] { unpack(at::ones({16})); }, raises("vector of bytes"));
@@ -81,6 +83,16 @@ TEST(Pack, RefusesBadInput) {
   message.view(at::kLong)[4].fill_(int64_t{1} << 62);
   EXPECT_THAT([&] { unpack(message); }, raises("must come from `pack`"));
 }
+
+TEST_P(Pack, TakesLongTensorsAndManyDimensions) {
+  const at::Tensor values = at::arange(3 << 12, at::kInt);
+  const std::vector<at::Tensor> sent{values, values.view({3, -1}).slice(1, 1),
+                                     values.view({3, 4, 4, 4, 4, 4, 2, 2}).permute({7, 6, 5, 4, 3, 2, 1, 0})};
+  const std::vector<at::Tensor> got = unpack(pack(sent, at::kCPU));
+  for (size_t i = 0; i < sent.size(); ++i) EXPECT_TRUE(got[i].equal(sent[i])) << i;
+}
+
+ISOLOSS_FOR_EVERY_FLAVOUR(Pack, at::kFloat);
 
 }  // namespace
 }  // namespace isoloss::ops

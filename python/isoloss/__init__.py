@@ -4,6 +4,7 @@ A training loop under test needs nothing from this package; it is handed a `Case
 any compiled code.
 """
 
+import importlib
 from typing import TYPE_CHECKING
 
 from isoloss.declaration import subject
@@ -21,4 +22,6 @@ def __getattr__(name: str) -> object:
         from isoloss.case import Case
 
         return Case
+    if name == "ops":
+        return importlib.import_module("isoloss.ops")
     raise AttributeError(f"module 'isoloss' has no attribute {name!r}")

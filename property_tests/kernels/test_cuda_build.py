@@ -1,0 +1,89 @@
+"""What can be shown of the CUDA build without a GPU."""
+
+import json
+import re
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+
+# Triton, which a CUDA build of torch brings, has the tools that a small toolkit lacks.
+TOOLS = Path(sysconfig.get_path("purelib"), "triton/backends/nvidia/bin")
+HOT = r"cross_entropy_kernel|unscale_kernel|scale_kernel|copy_kernelI5uint4"
+
+
+@pytest.fixture(scope="module")
+def has_cuda(root):
+    return (root / "build/kernels/libisoloss_cuda_kernels.a").exists()
+
+
+def dump(root, *flags):
+    command = [TOOLS / "cuobjdump", *flags, root / "build/bin/libisoloss_ops.so"]
+    done = subprocess.run(command, env={"PATH": str(TOOLS)}, capture_output=True, text=True)
+    return done.stdout
+
+
+def test_the_hot_kernels_use_no_local_memory_and_16_byte_accesses(root, has_cuda):
+    architectures = set(re.findall(r"\.(sm_\d+)\.cubin", dump(root, "-lelf")))
+    assert bool(architectures) == has_cuda
+    if not has_cuda:
+        return
+    assert {"sm_80", "sm_90"} < architectures
+    assert "sm_90.ptx" in dump(root, "-lptx")
+    usage = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", dump(root, "-res-usage"))
+    hot = [(name, stack, local) for name, stack, local in usage if re.search(HOT, name)]
+    assert len(hot) == 21 * len(architectures)
+    assert [each for each in hot if each[1:] != ("0", "0")] == []
+
+    kernels = [
+        each for each in dump(root, "-sass", "-arch", "sm_90").split("Function : ") if re.search(HOT, each[:400])
+    ]
+    assert len(kernels) == 21
+    for code in kernels:
+        name = code.split()[0]
+        assert re.search(r"LDG\.E[.\w]*\.128", code), name
+        assert re.search(r"STG\.E[.\w]*\.128", code), name
+        assert not re.search(r"\b(ATOM|ATOMG|RED)\.", code), name
+
+
+def test_asking_for_a_gpu_that_is_not_there_is_a_clear_error(isoloss, root, has_cuda):
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    for command in (("check", "ddp"), ("check-loss",), ("bench",)):
+        run = isoloss(*command, "--device", "cuda", **hidden)
+        assert run.status == 3
+        assert "torch sees no GPU" in run.err
+    step = subprocess.run([root / "build/bin/multi_gpu", "cuda"], env=hidden, capture_output=True, text=True)
+    assert step.returncode == 1
+    assert ("this machine has no GPU" if has_cuda else "this build has no NCCL") in step.stderr
+
+
+def test_gpu_check_runs_its_logic_on_the_cpu(isoloss, root, tmp_path, validate):
+    subprocess.run([root / "scripts/gpu-check", "--device", "cpu"], cwd=tmp_path, check=True)
+    report = json.loads((tmp_path / "gpu-check.json").read_text())
+    validate(report)
+    assert [each["verdict"] for each in report["results"]] == ["pass", "pass", "unsupported", "unsupported"]
+    ours = [row for row in report["benchmarks"] if row["role"] == "ours"]
+    assert len(ours) == 10
+    assert all(row["correct"] and row["seconds"] > 0 for row in ours)
+    assert "torch.compile" in isoloss("render", "gpu-check.json").out
+
+
+@pytest.mark.long
+def test_gpu_check_builds_without_other_libraries(root, tmp_path, has_cuda):
+    done = subprocess.run([root / "scripts/gpu-check"], cwd=tmp_path, capture_output=True, text=True)
+    if has_cuda and not torch.cuda.is_available():
+        assert "everything is built, but this machine has no GPU" in done.stderr
+        assert not re.search("hwy|fmt|nlohmann|Boost|GTest", (root / "build-gpu/CMakeCache.txt").read_text())
+    assert done.returncode == (0 if has_cuda and torch.cuda.is_available() else 3)
+
+
+def test_bench_writes_its_rows_into_the_report(isoloss):
+    run = isoloss("bench", "--size", "quick", "--only", "unscale", "--threads", 1)
+    ours, peer, copy = run.report["benchmarks"]
+    assert run.status == 0
+    assert (ours["role"], peer["role"], copy["role"], ours["threads"]) == ("ours", "peer", "limit", 1)
+    assert ours["ratio_to_best_peer"] == pytest.approx(peer["seconds"] / ours["seconds"])
+    assert ours["ratio_to_limit"] == pytest.approx(ours["seconds"] / copy["seconds"])
+    assert ours["error"] < 1e-12

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+// Runs a CUDA launch on the host: one block at a time, with a fibre for each of its threads. A thread runs until it
+// must wait, and a warp as far as it can before another starts, so a missing barrier shows as a stale or garbage value.
+namespace isoloss::simt {
+
+enum class Order : uint8_t { kAscending, kDescending, kShuffled };
+
+// The order of blocks, warps and lanes, and how much shared memory a block may ask for.
+void configure(Order order, int shared_limit);
+int shared_limit();
+
+struct Index {
+  unsigned x = 0, y = 0, z = 0;
+};
+
+struct Place {
+  Index thread, block, block_size;
+};
+extern Place place;  // of the running thread
+
+// Throws std::runtime_error, with what the kernel printed, if it traps or its threads wait for each other in vain.
+void launch(unsigned blocks, unsigned threads, size_t shared_bytes, const std::function<void()>& kernel);
+
+// Does nothing where the variable SIMT_SKIP_BARRIER is FILE:LINE, which is how the tests plant a missing barrier.
+void barrier(const char* file, int line);
+uint64_t shuffle_xor(uint64_t value, int distance);
+[[gnu::format(printf, 1, 2)]] void print(const char* format, ...);
+[[noreturn]] void trap();
+
+uint16_t to_bfloat16(float value);
+uint16_t to_float16(float value);
+float from_float16(uint16_t bits);
+
+}  // namespace isoloss::simt

@@ -1,0 +1,68 @@
+"""The shapes and dtypes of the opaque ops' results, for tracing. The dispatcher leaves out options at their defaults."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import register_fake
+
+
+def _floats(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32)
+
+
+def _loss(labels: Tensor, reduction: str = "mean", shift: bool = False, **_: Any) -> Tensor:
+    if reduction != "none":
+        return _floats(labels)
+    return _floats(labels, *(labels[..., 1:] if shift else labels).shape)
+
+
+@register_fake("isoloss::cross_entropy_forward")
+def _forward(logits: Tensor, labels: Tensor, *_: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    return _loss(labels, **options), _floats(logits, labels.numel(), 4)
+
+
+@register_fake("isoloss::cross_entropy_backward")
+@register_fake("isoloss::scaled_like")
+def _gradient(input: Tensor, *_: Any, **options: Any) -> Tensor:
+    return input.new_empty(input.shape)
+
+
+@register_fake("isoloss::cross_entropy_backward_")
+@register_fake("isoloss::update_scale")
+def _nothing(*_: Any, **options: Any) -> None:
+    return None
+
+
+@register_fake("isoloss::cross_entropy_and_grad")
+def _fused(logits: Tensor, labels: Tensor, *_: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    return _loss(labels, **options), logits.new_empty(logits.shape)
+
+
+@register_fake("isoloss::cross_entropy_and_grad_out")
+def _fused_into(out: Tensor, logits: Tensor, labels: Tensor, *_: Any, **options: Any) -> Tensor:
+    return _loss(labels, **options)
+
+
+@register_fake("isoloss::linear_cross_entropy_pass")
+def _linear(
+    hidden: Tensor, head: Tensor, labels: Tensor, bias: Any, upstream: Any, wanted: list[bool], *_: Any, **options: Any
+) -> tuple[Tensor, ...]:
+    shapes = [hidden.shape, head.shape, head.shape[:1]]
+    gradients = [_floats(hidden, *(shape if want else [0])) for shape, want in zip(shapes, wanted, strict=True)]
+    return _loss(labels, **options), *gradients
+
+
+@register_fake("isoloss::ppo_forward")
+def _mean_and_slopes(input: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return _floats(input), _floats(input, *input.shape), _floats(input)
+
+
+@register_fake("isoloss::pairwise_reward_forward")
+def _pairwise(ids: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return *_mean_and_slopes(ids), ids.new_empty((2, ids.shape[0]), dtype=torch.int64)
+
+
+@register_fake("isoloss::unscale_check_norm")
+def _unscale(gradients: list[Tensor], inverse_scale: Tensor) -> tuple[Tensor, Tensor]:
+    return inverse_scale.new_empty((), dtype=torch.bool), inverse_scale.new_empty((), dtype=torch.float64)
