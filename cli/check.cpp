@@ -1,20 +1,16 @@
 #include "check.h"
 
 #include <fmt/format.h>
-#include <sys/utsname.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <thread>
 
+#include "check_loss.h"
+#include "isoloss/conformance/interruption.h"
+#include "isoloss/conformance/kernel/loss_runner.h"
 #include "isoloss/conformance/scratch.h"
 #include "isoloss/conformance/worker/model_oracle.h"
-#include "isoloss/reports/files.h"
-#include "isoloss/reports/json.h"
-#include "isoloss/reports/terminal.h"
 #include "python.h"
-#include "side_files.h"
+#include "run.h"
 #include "subjects.h"
 #include "usage_error.h"
 
@@ -25,16 +21,45 @@ using reports::Result;
 
 constexpr const char* kEveryModel = "all";
 
-void validate(const CheckArguments& arguments) {
+// The names of those that the settings select, among the suites that the arguments have a subject for.
+std::vector<std::string> property_names(const Arguments& arguments, const conformance::Settings& settings) {
+  std::vector<std::string> names;
+  for (const auto* property : conformance::selected_properties(settings)) {
+    if (!arguments.subjects.empty()) names.push_back(property->name);
+  }
+  for (const auto* property : conformance::selected_loss_properties(settings)) {
+    if (!arguments.losses.empty()) names.push_back(property->name);
+  }
+  return names;
+}
+
+// The kernel suite is for loss functions. The engine's is our own op, which stands in for it when the suite is asked
+// for.
+void route_kernel_suite(Arguments& arguments) {
+  const conformance::Settings& settings = arguments.settings;
+  const bool is_asked =
+      std::ranges::count(settings.suites, conformance::kKernelSuite) > 0 ||
+      std::ranges::any_of(settings.properties, [](const auto& p) { return p.starts_with("kernel/"); });
+  if (!is_asked || arguments.subjects.empty()) return;
+  const bool has_engine = std::ranges::count(arguments.subjects, "engine") > 0;
+  if (has_engine) arguments.losses = {"cross_entropy"};
+  if (!conformance::selected_properties(settings).empty()) return;
+  if (!has_engine)
+    throw UsageError("the kernel suite is for a loss function; run `isoloss check-loss FILE.py:FUNCTION`");
+  arguments.subjects.clear();
+}
+
+void validate(const Arguments& arguments) {
   std::vector<std::string> suites;
   std::ranges::transform(conformance::all_suites(), std::back_inserter(suites), &conformance::Suite::name);
+  suites.emplace_back(conformance::kKernelSuite);
   for (const std::string& suite : arguments.settings.suites) {
     if (std::ranges::count(suites, suite) == 0) {
       throw UsageError(fmt::format("unknown suite '{}'; give one of {}", suite, fmt::join(suites, ", ")));
     }
   }
   for (const std::string& pattern : arguments.settings.properties) {
-    if (conformance::selected_properties({arguments.settings.suites, {pattern}}).empty()) {
+    if (property_names(arguments, {arguments.settings.suites, {pattern}}).empty()) {
       throw UsageError(
           fmt::format("--property: nothing matches '{}'; `isoloss list --verbose` has the names", pattern));
     }
@@ -43,23 +68,15 @@ void validate(const CheckArguments& arguments) {
     if (option.find('=') == std::string::npos)
       throw UsageError(fmt::format("--option: write KEY=VALUE, not '{}'", option));
   }
+  if (arguments.model.empty() && arguments.replayed.empty() &&
+      (arguments.real_weights || arguments.trust_remote_code)) {
+    throw UsageError(
+        fmt::format("{} requires --model", arguments.real_weights ? "--real-weights" : "--trust-remote-code"));
+  }
   if (arguments.model == kEveryModel && arguments.real_weights) {
     throw UsageError("--real-weights: give --model a hub id or a folder, not all");
   }
-  if (const auto why = arguments.json.empty() ? std::nullopt : reports::why_unwritable(arguments.json)) {
-    throw UsageError(fmt::format("--json: cannot write '{}': {}; give another path", arguments.json, *why));
-  }
-  if (const auto why = arguments.out.empty() ? std::nullopt : reports::why_unwritable_folder(arguments.out)) {
-    throw UsageError(fmt::format("--out: cannot write into '{}': {}; give another folder", arguments.out, *why));
-  }
-}
-
-std::map<std::string, std::string> environment() {
-  utsname system{};
-  ::uname(&system);
-  return {{"isoloss", ISOLOSS_VERSION},
-          {"system", fmt::format("{} {} {}", system.sysname, system.release, system.machine)},
-          {"cores", std::to_string(std::thread::hardware_concurrency())}};
+  for (const auto* names : {&arguments.subjects, &arguments.losses}) std::ranges::for_each(*names, check_file_of);
 }
 
 // Hundreds of architectures leave time for little but the plainest question about each.
@@ -73,75 +90,57 @@ conformance::Settings for_sweep(conformance::Settings settings) {
   return settings;
 }
 
-// One run of `isoloss check`.
+// The training suites on each subject.
 class Check {
  public:
-  explicit Check(const CheckArguments& arguments)
-      : arguments_(arguments),
-        is_sweep_(arguments.model == kEveryModel),
-        settings_(is_sweep_ ? for_sweep(arguments.settings) : arguments.settings),
-        style_{reports::is_interactive(STDOUT_FILENO) && std::getenv("NO_COLOR") == nullptr, arguments.verbose,
-               python_command(arguments.python)},
-        report_{.seed = arguments.settings.seed,
-                .environment = environment(),
-                .invocation = {arguments.python, arguments.device, arguments.options, arguments.real_weights,
-                               arguments.settings.timeout.count()}},
-        side_files_(arguments.out) {}
+  explicit Check(Run& run)
+      : run_(run),
+        arguments_(run.arguments),
+        is_sweep_(arguments_.model == kEveryModel),
+        settings_(is_sweep_ ? for_sweep(arguments_.settings) : arguments_.settings) {}
 
-  reports::ExitStatus run() {
+  void check_all() {
     std::optional<conformance::ModelSource> models;
     if (!arguments_.model.empty()) {
       models = {model_folder_.emplace().path(), arguments_.real_weights, arguments_.trust_remote_code};
       model_oracle_.emplace(python_worker(arguments_.python), *models, settings_.timeout);
     }
-    std::vector<NamedSubject> subjects = find_subjects(arguments_, models, progress_);
-    for (NamedSubject& subject : subjects) check_subject(subject);
-    if (std::ranges::any_of(subjects, [](const NamedSubject& subject) { return subject.loaded.has_value(); })) {
-      print(is_sweep_ ? reports::models_text(report_) : reports::closing_text(report_, style_));
-    }
-    if (!arguments_.json.empty()) reports::write_file(arguments_.json, reports::to_json(report_));
-    return reports::exit_status(report_);
+    for (NamedSubject& subject : find_subjects(arguments_, models, run_.progress)) check_subject(subject);
   }
 
  private:
-  void print(const std::string& text) {
-    progress_.clear();
-    fmt::print("{}", text);
-    std::fflush(stdout);
-  }
-
   void check_subject(NamedSubject& subject) {
-    load(subject, progress_);
+    load(subject, run_.progress);
     reports::SubjectInfo info{.name = subject.name};
     std::vector<Result> results;
-    if (subject.loaded) {
-      info.versions = subject.loaded->versions;
-      info.notes = subject.loaded->notes;
-      print(reports::subject_text(info, style_));
-      for (const auto& variant : subject.loaded->variants) {
-        for (const std::string& model : models_for(subject.name, *variant)) {
-          const std::vector<Result> verdicts = model.empty() ? check_variant(subject.name, *variant, oracle_, settings_)
-                                                             : check_model(info, *variant, model);
-          print(is_sweep_ ? reports::model_row(verdicts, style_) : reports::verdicts_text(verdicts, style_));
-          std::ranges::copy(verdicts, std::back_inserter(results));
-        }
-      }
-    } else if (subject.error) {
-      results = unjudged({.message = subject.error->what(), .details = subject.error->details});
+    if (subject.error) results = unjudged({.message = subject.error->what(), .details = subject.error->details});
+    const auto finish = [&] {
+      subject.worker->stop();
+      run_.add(info, std::move(results), subject.worker->log());
+    };
+    try {
+      if (subject.loaded) check_variants(*subject.loaded, info, results);
+    } catch (const conformance::Interrupted&) {
+      finish();
+      throw;
     }
-    subject.worker->stop();
+    finish();
+  }
 
-    progress_.clear();
-    for (Result& result : results) {
-      result.subject = subject.name;
-      if (reports::is_finding(result.verdict)) side_files_.save_repro(result, info, report_.invocation);
+  void check_variants(const conformance::LoadedSubject& loaded, reports::SubjectInfo& info,
+                      std::vector<Result>& results) {
+    info.versions = loaded.versions;
+    info.notes = loaded.notes;
+    run_.print(reports::subject_text(info, run_.style));
+    for (const auto& variant : loaded.variants) {
+      for (const std::string& model : models_for(info.name, *variant)) {
+        const std::vector<Result> verdicts =
+            model.empty() ? check_variant(info.name, *variant, oracle_, settings_) : check_model(info, *variant, model);
+        run_.print(is_sweep_ ? reports::model_row(verdicts, run_.style) : reports::verdicts_text(verdicts, run_.style));
+        std::ranges::copy(verdicts, std::back_inserter(results));
+        conformance::throw_if_interrupted();
+      }
     }
-    const bool went_wrong = reports::exit_status({.results = results}) != reports::kNothingUnexpected;
-    if (!subject.worker->log().empty() && (went_wrong || !arguments_.out.empty())) {
-      info.log = side_files_.save_log(subject.name, subject.worker->log());
-    }
-    report_.subjects.push_back(info);
-    std::ranges::move(results, std::back_inserter(report_.results));
   }
 
   // The one empty name stands for the case model.
@@ -170,8 +169,8 @@ class Check {
     const std::string& label = variant.declaration().variant;
     const std::string title = label.empty() ? name : fmt::format("{} [{}]", name, label);
     const auto show = [&](const std::string& suite, const std::string& detail) {
-      progress_.show(fmt::format("checking {}: {}", title, suite),
-                     settings.model ? settings.model->name + ": " + detail : detail);
+      run_.progress.show(fmt::format("checking {}: {}", title, suite),
+                         settings.model ? settings.model->name + ": " + detail : detail);
     };
     if (arguments_.replayed.empty()) return conformance::check(variant, oracle, settings, show);
     std::vector<conformance::Counterexample> counterexamples;
@@ -187,7 +186,7 @@ class Check {
   std::vector<Result> check_model(reports::SubjectInfo& info, conformance::Subject& variant, const std::string& model) {
     using Status = conformance::Observation::Status;
     const conformance::Declaration& declaration = variant.declaration();
-    progress_.show_briefly("building " + model);
+    run_.progress.show_briefly("building " + model);
     const conformance::ModelOracle::Prepared prepared = model_oracle_->prepare(model, declaration.model);
     const conformance::Observation& observed = prepared.observed;
     if (observed.status == Status::kError && !is_sweep_) throw UsageError("--model: " + observed.message);
@@ -202,7 +201,7 @@ class Check {
     }
     if (!is_sweep_ && std::ranges::count(info.notes, prepared.note) == 0) {
       info.notes.push_back(prepared.note);
-      print(reports::note_text(prepared.note));
+      run_.print(reports::note_text(prepared.note));
     }
     conformance::Settings settings = settings_;
     settings.model = prepared.model;
@@ -211,13 +210,10 @@ class Check {
     return check_variant(info.name, variant, *model_oracle_, settings);
   }
 
-  const CheckArguments& arguments_;
+  Run& run_;
+  const Arguments& arguments_;
   bool is_sweep_;
   conformance::Settings settings_;
-  reports::TextStyle style_;
-  reports::Report report_;
-  SideFiles side_files_;
-  reports::Progress progress_;
   conformance::ReferenceOracle oracle_;
   std::optional<conformance::Scratch> model_folder_;
   std::optional<conformance::ModelOracle> model_oracle_;
@@ -225,9 +221,21 @@ class Check {
 
 }  // namespace
 
-reports::ExitStatus run_check(const CheckArguments& arguments) {
+reports::ExitStatus run_check(Arguments arguments) {
+  route_kernel_suite(arguments);
   validate(arguments);
-  return Check(arguments).run();
+  const bool is_sweep = arguments.model == kEveryModel;
+  if (arguments.dry_run) {
+    const auto names = property_names(arguments, is_sweep ? for_sweep(arguments.settings) : arguments.settings);
+    fmt::print("{}\n", fmt::join(names, "\n"));
+    return reports::kNothingUnexpected;
+  }
+  Run run(arguments);
+  if (is_sweep) run.closing_text = [&] { return reports::models_text(run.report); };
+  return run.perform([&] {
+    if (!arguments.subjects.empty()) Check(run).check_all();
+    for (const std::string& name : arguments.losses) check_loss(run, name);
+  });
 }
 
 }  // namespace isoloss::cli

@@ -4,6 +4,7 @@
 
 #include "isoloss/conformance/diagnosis/catalogue.h"
 #include "isoloss/conformance/property.h"
+#include "isoloss/conformance/suites/kernel.h"
 #include "isoloss/reports/words.h"
 #include "subjects.h"
 
@@ -25,6 +26,10 @@ void run_list(const std::string& python, bool verbose) {
     for (const conformance::Property& property : suite.properties) {
       text += fmt::format("    {:<36} {}\n", property.name, property.claim);
     }
+  }
+  text += fmt::format("  {:<22} {}\n", conformance::kKernelSuite, conformance::kKernelSummary);
+  for (const conformance::LossProperty& property : conformance::kernel_properties()) {
+    if (verbose) text += fmt::format("    {:<36} {}\n", property.name, property.claim);
   }
   text += "\nFaults\n";
   for (const conformance::Fault& fault : conformance::all_faults()) {

@@ -1,124 +1,59 @@
 #include <fmt/format.h>
 
-#include <CLI/CLI.hpp>
-#include <charconv>
+#include <csignal>
+#include <cstdlib>
 
 #include "check.h"
+#include "flags.h"
 #include "isoloss/reports/input.h"
 #include "isoloss/reports/words.h"
 #include "list.h"
 #include "replay.h"
+#include "saved_reports.h"
 #include "usage_error.h"
 
 namespace isoloss::cli {
 namespace {
 
-using conformance::Reduction;
-
-// CLI11's own conversions take "-1" for a huge unsigned number, "010" for 8, and "nan" for being within any range.
-template <typename T>
-CLI::Option* add_number(CLI::App& app, const std::string& flag, T low, T high, const std::function<void(T)>& store,
-                        const std::string& help) {
-  const auto parse = [=](const std::string& text) {
-    T value{};
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error != std::errc() || end != text.data() + text.size() || !(low <= value && value <= high)) {
-      throw UsageError(fmt::format("{}: give a {}number from {} to {}, not '{}'", flag,
-                                   std::is_integral_v<T> ? "whole " : "", low, high, text));
-    }
-    store(value);
-  };
-  return app.add_option_function<std::string>(flag, parse, help)->type_name("N");
-}
-
-void add_python(CLI::App& app, std::string& python) {
-  app.add_option("--python", python, "Interpreter or environment folder that has the framework")->type_name("PATH");
-}
-
-// Those that `check` and `replay` share.
-void add_run_options(CLI::App& app, CheckArguments& arguments) {
-  conformance::Settings& settings = arguments.settings;
-  add_number<double>(
-      app, "--timeout", 0.001, 1e6, [&](double limit) { settings.timeout = conformance::Seconds(limit); },
-      fmt::format("Time limit for one case (default: {:g})", settings.timeout.count()))
-      ->type_name("SECONDS");
-  app.add_flag("--trust-remote-code", arguments.trust_remote_code, "Run the code in the model's repository");
-  add_python(app, arguments.python);
-  app.add_option("--json", arguments.json, "Write the report to this file")->type_name("FILE");
-  app.add_option("--out", arguments.out, "Folder for repro scripts and worker logs (default: isoloss-out)")
-      ->type_name("DIR");
-  app.add_flag("-v,--verbose", arguments.verbose, "Print a line for each property");
-}
-
-void add_check_options(CLI::App& check, CheckArguments& arguments) {
-  conformance::Settings& settings = arguments.settings;
-  check.add_option("subject", arguments.subjects, "A name from `isoloss list`, or FILE.py:FUNCTION (default: engine)");
-  check.add_option("--suite", settings.suites, "Run only this suite; may be repeated")
-      ->type_name("NAME")
-      ->allow_extra_args(false);
-  check
-      .add_option("--property", settings.properties,
-                  "Judge only properties that match, such as 'world/*-loss'; may be repeated")
-      ->type_name("PATTERN")
-      ->allow_extra_args(false);
-  check.add_option("--variant", arguments.variants, "Run only this variant of the subject; may be repeated")
-      ->type_name("NAME")
-      ->allow_extra_args(false);
-  add_number<uint64_t>(
-      check, "--seed", 0, UINT64_MAX, [&](uint64_t seed) { settings.seed = seed; },
-      fmt::format("Seed of the cases (default: {})", settings.seed));
-  add_number<int>(
-      check, "--cases", 1, 100'000'000, [&](int cases) { settings.cases = cases; },
-      "Cases drawn for each property (default: 6, or fewer for a slow subject)");
-  add_number<double>(
-      check, "--shrink-time", 0, 1e6, [&](double limit) { settings.shrink_time = conformance::Seconds(limit); },
-      fmt::format("Time for shrinking one failure (default: {:g})", settings.shrink_time.count()))
-      ->type_name("SECONDS");
-  add_number<int>(
-      check, "--max-world", 1, 256, [&](int size) { settings.max_world = size; },
-      "Largest world size (default: 4 processes, or 8 threads)");
-  const auto set_reduction = [&](const std::string& name) {
-    if (name != "token-mean" && name != "batch-mean") {
-      throw UsageError(fmt::format("--reduction: give token-mean or batch-mean, not '{}'", name));
-    }
-    settings.reduction = name == "token-mean" ? Reduction::kTokenMean : Reduction::kBatchMean;
-  };
-  check
-      .add_option_function<std::string>("--reduction", set_reduction,
-                                        "Judge by this rule, whatever the subject declares")
-      ->type_name("token-mean|batch-mean");
-  check.add_option("--option", arguments.options, "A setting of the subject, such as stage=2; may be repeated")
-      ->type_name("KEY=VALUE")
-      ->allow_extra_args(false);
-  CLI::Option* model =
-      check
-          .add_option("--model", arguments.model,
-                      "Your own model: a Hugging Face class, hub id or folder, FILE.py:FUNCTION, or all")
-          ->type_name("NAME");
-  check
-      .add_flag("--real-weights", arguments.real_weights,
-                "Load the model whole, with its weights, instead of shrinking it")
-      ->needs(model);
-  check.add_option("--device", arguments.device, "Where the ranks run: cpu over Gloo, or cuda over NCCL")
-      ->check(CLI::IsMember({"cpu", "cuda"}));
-  add_run_options(check, arguments);
-  check.get_option("--trust-remote-code")->needs(model);
+// The launcher put torch's libraries first, for this program. Workers may have another torch.
+void restore_library_path() {
+  const char* const users = std::getenv("ISOLOSS_USER_LIBRARIES");
+  if (users == nullptr) return;
+  *users == '\0' ? ::unsetenv("LD_LIBRARY_PATH") : ::setenv("LD_LIBRARY_PATH", users, 1);
+  ::unsetenv("ISOLOSS_USER_LIBRARIES");
 }
 
 int run(int argc, char** argv) {
   CLI::App app("Checks that training code gives the same loss and update however the batch is split.", "isoloss");
   app.set_version_flag("--version", "isoloss " ISOLOSS_VERSION);
   app.require_subcommand(0, 1);
-
-  CheckArguments arguments;
-  CLI::App& check = *app.add_subcommand("check", "Run the suites on frameworks or on your own loop");
-  add_check_options(check, arguments);
+  Arguments arguments{.command = {argv, argv + argc}};
+  arguments.command.front() = "isoloss";
+  BenchArguments bench_arguments;
   std::string report;
+  std::string new_report;
+
+  CLI::App& check = *app.add_subcommand("check", "Run the suites on frameworks or on your own loop");
+  add_check_flags(check, arguments);
+  CLI::App& check_loss = *app.add_subcommand("check-loss", "Run the kernel suite on a loss function");
+  add_check_loss_flags(check_loss, arguments);
   CLI::App& replay = *app.add_subcommand("replay", "Run a report's counterexamples again");
-  replay.add_option("report", report, "A file that --json wrote")->required()->type_name("REPORT.json");
-  add_run_options(replay, arguments);
+  add_replay_flags(replay, arguments);
+  CLI::App& diff = *app.add_subcommand("diff", "Show what regressed and what was fixed between two reports");
+  diff.add_option("old", report, "The earlier report")->required()->type_name("OLD.json");
+  diff.add_option("new", new_report, "The later report")->required()->type_name("NEW.json");
+  diff.add_option("--json", arguments.outputs.json, "Write the changes as JSON")->type_name("FILE");
+  diff.add_option("--markdown", arguments.outputs.markdown, "Write them as Markdown")->type_name("FILE");
+  CLI::App& render = *app.add_subcommand("render", "Show a saved report, or write it in another format");
+  add_output_flags(render, arguments.outputs);
+  render.add_flag("-v,--verbose", arguments.verbose, "Print a line for each property");
+  for (CLI::App* command : {&replay, &render}) {
+    command->add_option("report", report, "A file that --json wrote")->required()->type_name("REPORT.json");
+  }
+  CLI::App& bench = *app.add_subcommand("bench", "Measure the kernels beside their peers");
+  add_bench_flags(bench, arguments, bench_arguments);
   CLI::App& list = *app.add_subcommand("list", "List subjects, suites and faults");
-  add_python(list, arguments.python);
+  add_python_flag(list, arguments);
   list.add_flag("-v,--verbose", arguments.verbose, "List each suite's properties too");
 
   try {
@@ -130,18 +65,25 @@ int run(int argc, char** argv) {
     throw UsageError(fmt::format("{}; see `isoloss {}--help`", error.what(), command));
   }
 
-  if (check) {
-    if (arguments.subjects.empty()) {
-      arguments.subjects = {"engine"};
-      // Without a subject this is a quick self-test, which need not wait for Python to import torch.
-      if (arguments.variants.empty() && arguments.device == "cpu") arguments.variants = {"in-process"};
-    }
+  if (diff) return run_diff(report, new_report, arguments.outputs);
+  if (render) return run_render(report, arguments.outputs, arguments.verbose);
+  if (list) return run_list(arguments.python, arguments.verbose), reports::kNothingUnexpected;
+  // The rest have workers to end, whatever becomes of standard output.
+  std::signal(SIGPIPE, SIG_IGN);
+  if (bench) return run_bench(arguments, bench_arguments);
+  if (replay) return run_replay(report, arguments, replay.count("--timeout") > 0);
+  if (check_loss) {
+    if (arguments.losses.empty()) arguments.losses = {"cross_entropy"};
     return run_check(arguments);
   }
-  if (replay) return run_replay(report, arguments, replay.count("--timeout") > 0);
-  if (!list) throw UsageError("give a command, such as `isoloss check`; see `isoloss --help`");
-  run_list(arguments.python, arguments.verbose);
-  return reports::kNothingUnexpected;
+  if (!check) throw UsageError("give a command, such as `isoloss check`; see `isoloss --help`");
+  apply_settings(check);
+  if (arguments.subjects.empty()) {
+    arguments.subjects = {"engine"};
+    // Without a subject this is a quick self-test, which need not wait for Python to import torch.
+    if (arguments.variants.empty() && arguments.device == "cpu") arguments.variants = {"in-process"};
+  }
+  return run_check(arguments);
 }
 
 int complain(const std::exception& error, reports::ExitStatus status) {
@@ -154,6 +96,7 @@ int complain(const std::exception& error, reports::ExitStatus status) {
 
 int main(int argc, char** argv) {
   try {
+    isoloss::cli::restore_library_path();
     return isoloss::cli::run(argc, argv);
   } catch (const isoloss::cli::UsageError& error) {
     return isoloss::cli::complain(error, isoloss::reports::kWrongUsage);

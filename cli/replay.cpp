@@ -4,45 +4,50 @@
 
 #include <algorithm>
 
+#include "check.h"
 #include "isoloss/conformance/protocol.h"
+#include "isoloss/conformance/suites/kernel.h"
 #include "isoloss/reports/input.h"
 #include "isoloss/reports/json.h"
 
 namespace isoloss::cli {
 namespace {
 
-Replayed replayed_of(const reports::Result& result, const reports::Counterexample& counterexample,
-                     const std::string& place) {
+void add_once(std::vector<std::string>& names, const std::string& name) {
+  if (std::ranges::count(names, name) == 0) names.push_back(name);
+}
+
+void add_counterexample(const reports::Result& result, const std::string& place, Arguments& arguments) try {
+  const std::string& case_json = result.counterexample->case_json;
+  if (std::ranges::count(conformance::kernel_properties(), result.property, &conformance::LossProperty::name) > 0) {
+    arguments.replayed_losses.push_back({result.subject, result.property, conformance::loss_case_from_json(case_json)});
+    return add_once(arguments.losses, result.subject);
+  }
   const conformance::Property* property = conformance::property_named(result.property);
   if (property == nullptr)
     throw reports::InputError(fmt::format("{}.property: this release has no '{}'", place, result.property));
-  try {
-    const conformance::Case c = conformance::case_from_json(counterexample.case_json);
-    if (c.pipeline.has_value() != result.property.starts_with("pipeline/") || c.model.name != result.model ||
-        !property->scenario.covers(c))
-      throw conformance::ProtocolError("it is no case of this property and model");
-    return {result.subject, result.variant, result.model, {property, c}};
-  } catch (const conformance::ProtocolError& error) {
-    throw reports::InputError(fmt::format("{}.counterexample.case: {}", place, error.what()));
-  }
+  const conformance::Case c = conformance::case_from_json(case_json);
+  if (c.pipeline.has_value() != result.property.starts_with("pipeline/") || c.model.name != result.model ||
+      !property->scenario.covers(c))
+    throw conformance::ProtocolError("it is no case of this property and model");
+  arguments.replayed.push_back({result.subject, result.variant, result.model, {property, c}});
+  add_once(arguments.subjects, result.subject);
+  if (!result.model.empty()) arguments.model = result.model;
+  if (c.world_size() > arguments.settings.max_world.value_or(4)) arguments.settings.max_world = c.world_size();
+} catch (const conformance::ProtocolError& error) {
+  throw reports::InputError(fmt::format("{}.counterexample.case: {}", place, error.what()));
 }
 
 }  // namespace
 
-reports::ExitStatus run_replay(const std::string& file, CheckArguments arguments, bool has_timeout) {
+reports::ExitStatus run_replay(const std::string& file, Arguments arguments, bool has_timeout) {
   const reports::Report report = reports::read_report(file);
   conformance::Settings& settings = arguments.settings;
   for (size_t i = 0; i < report.results.size(); ++i) {
     const reports::Result& result = report.results[i];
-    if (!result.counterexample) continue;
-    const Replayed& added = arguments.replayed.emplace_back(
-        replayed_of(result, *result.counterexample, fmt::format("{}: .results[{}]", file, i)));
-    if (std::ranges::count(arguments.subjects, result.subject) == 0) arguments.subjects.push_back(result.subject);
-    if (!result.model.empty()) arguments.model = result.model;
-    if (added.counterexample.c.world_size() > settings.max_world.value_or(4))
-      settings.max_world = added.counterexample.c.world_size();
+    if (result.counterexample) add_counterexample(result, fmt::format("{}: .results[{}]", file, i), arguments);
   }
-  if (arguments.replayed.empty()) {
+  if (arguments.subjects.empty() && arguments.losses.empty()) {
     fmt::print(stderr, "isoloss: the report has no counterexample, so there is nothing to replay\n");
     return reports::kNotChecked;
   }
@@ -56,7 +61,7 @@ reports::ExitStatus run_replay(const std::string& file, CheckArguments arguments
   arguments.real_weights = invocation.real_weights;
   settings.seed = report.seed;
   settings.shrink_time = {};
-  return run_check(arguments);
+  return run_check(std::move(arguments));
 }
 
 }  // namespace isoloss::cli

@@ -28,17 +28,18 @@ void SideFiles::save_repro(reports::Result& result, const reports::SubjectInfo& 
                            const reports::Invocation& invocation) {
   const std::string stem = reports::file_stem(fmt::format("{} {} {} {}", short_name(result.subject), result.variant,
                                                           short_name(result.model), result.property));
-  result.repro = save(stem, ".py", reports::repro_script(result, subject, invocation));
-  result.script.clear();
+  result.script = reports::repro_script(result, subject, invocation);
+  result.repro = save(stem, ".py", result.script);
 }
 
 std::optional<std::string> SideFiles::save(const std::string& stem, const std::string& extension,
                                            const std::string& text) {
-  std::string name = stem + extension;
-  for (int number = 2; !used_.insert(name).second; ++number) name = fmt::format("{}-{}{}", stem, number, extension);
   try {
     std::filesystem::create_directories(folder_);
-    reports::write_file(folder_ / name, text);
+    std::string name = stem + extension;
+    for (int number = 2; !reports::write_unless_newer(folder_ / name, text, started_); ++number) {
+      name = fmt::format("{}-{}{}", stem, number, extension);
+    }
     return folder_ / name;
   } catch (const std::system_error& error) {
     if (!std::exchange(has_warned_, true))

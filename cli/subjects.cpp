@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "isoloss/reports/secrets.h"
 #include "isoloss/reports/words.h"
 #include "isoloss/subjects/in_process_engine.h"
 #include "python.h"
@@ -20,18 +21,6 @@ constexpr const char* kEngine = "engine";
 
 bool is_function(const std::string& name) { return name.find(':') != std::string::npos || name.ends_with(".py"); }
 
-void require_file(const std::string& name) {
-  const size_t colon = name.rfind(':');
-  if (colon == std::string::npos || colon + 1 == name.size()) {
-    throw UsageError(fmt::format("'{}' names no function; write FILE.py:FUNCTION", name));
-  }
-  std::error_code ignored;
-  if (!std::filesystem::is_regular_file(name.substr(0, colon), ignored)) {
-    throw UsageError(
-        fmt::format("there is no file '{}'; give its path from the current folder", name.substr(0, colon)));
-  }
-}
-
 const CatalogueEntry& entry_named(const std::vector<CatalogueEntry>& known, const std::string& name) {
   const auto entry = std::ranges::find(known, name, &CatalogueEntry::name);
   if (entry != known.end()) return *entry;
@@ -42,10 +31,7 @@ const CatalogueEntry& entry_named(const std::vector<CatalogueEntry>& known, cons
 }
 
 void give_up(NamedSubject& subject, const LoadError& error, reports::Progress& progress) {
-  if (error.cause == LoadError::Cause::kUsage) throw UsageError(error.what());
-  progress.clear();
-  fmt::print(stderr, "{}",
-             reports::printable(fmt::format("isoloss: {}: {}\n{}", subject.name, error.what(), error.details)));
+  complain_of(subject.name, error, progress);
   subject.error = error;
 }
 
@@ -75,6 +61,29 @@ conformance::LoadedSubject load_variants(NamedSubject& subject) {
 
 }  // namespace
 
+void check_file_of(const std::string& name) {
+  if (!is_function(name)) return;
+  const size_t colon = name.rfind(':');
+  if (colon == std::string::npos || colon + 1 == name.size()) {
+    throw UsageError(fmt::format("'{}' names no function; write FILE.py:FUNCTION", name));
+  }
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(name.substr(0, colon), ignored)) {
+    throw UsageError(
+        fmt::format("there is no file '{}'; give its path from the current folder", name.substr(0, colon)));
+  }
+}
+
+void complain_of(const std::string& name, const LoadError& error, reports::Progress& progress) {
+  std::string message = error.cause == LoadError::Cause::kUsage
+                            ? error.what()
+                            : fmt::format("isoloss: {}: {}\n{}", name, error.what(), error.details);
+  reports::Secrets({}).hide(message);
+  if (error.cause == LoadError::Cause::kUsage) throw UsageError(message);
+  progress.clear();
+  fmt::print(stderr, "{}", reports::printable(message));
+}
+
 std::vector<CatalogueEntry> catalogue(const std::string& python) {
   try {
     std::vector<CatalogueEntry> entries = conformance::list_subjects(python_worker(python));
@@ -88,13 +97,10 @@ std::vector<CatalogueEntry> catalogue(const std::string& python) {
   }
 }
 
-std::vector<NamedSubject> find_subjects(const CheckArguments& arguments,
+std::vector<NamedSubject> find_subjects(const Arguments& arguments,
                                         const std::optional<conformance::ModelSource>& models,
                                         reports::Progress& progress) {
   const std::vector<std::string>& names = arguments.subjects;
-  for (const std::string& name : names) {
-    if (is_function(name)) require_file(name);
-  }
   const std::vector<CatalogueEntry> known = catalogue(arguments.python);
   for (const std::string& name : names) {
     if (!is_function(name)) entry_named(known, name);

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "check.h"
+#include "arguments.h"
 #include "isoloss/conformance/worker/worker.h"
 #include "isoloss/reports/progress.h"
 
@@ -23,12 +23,18 @@ struct NamedSubject {
 
 // Finds the subjects, and loads users' own, so that every mistake shows before the first case. A wrong name throws
 // UsageError. A subject whose environment is at fault gets its error, printed at once, and does not stop the others.
-std::vector<NamedSubject> find_subjects(const CheckArguments& arguments,
+std::vector<NamedSubject> find_subjects(const Arguments& arguments,
                                         const std::optional<conformance::ModelSource>& models,
                                         reports::Progress& progress);
 
 // Loads the subject unless that has been tried. Throws UsageError for a variant that it does not have.
 void load(NamedSubject& subject, reports::Progress& progress);
+
+// Throws UsageError if the name is meant as FILE.py:FUNCTION, and lacks the function or the file.
+void check_file_of(const std::string& name);
+
+// Says why a subject cannot be loaded, or throws UsageError if the command line is to blame.
+void complain_of(const std::string& name, const conformance::LoadError& error, reports::Progress& progress);
 
 std::vector<conformance::CatalogueEntry> catalogue(const std::string& python);
 

@@ -1,10 +1,10 @@
 # Only the oracle includes Torch, which keeps the rest quick to compile.
-isoloss_library(oracle oracle.cpp)
+isoloss_library(oracle kernel/exact.cpp oracle.cpp)
 isoloss_use_torch(isoloss_oracle PRIVATE)
 target_link_libraries(isoloss_oracle PRIVATE isoloss::reference isoloss::cases)
 
 # What a subject needs to know: cases, observations and their spelling on the wire.
-isoloss_library(cases case.cpp case_json.cpp objective.cpp protocol.cpp scratch.cpp subject.cpp validity.cpp
+isoloss_library(cases case.cpp case_json.cpp interruption.cpp objective.cpp protocol.cpp scratch.cpp subject.cpp validity.cpp
   weights.cpp)
 target_link_libraries(isoloss_cases PRIVATE nlohmann_json::nlohmann_json)
 
@@ -16,6 +16,7 @@ isoloss_library(conformance
   diagnosis/fit.cpp
   diagnosis/hypotheses.cpp
   diagnosis/inquiry.cpp
+  diagnosis/kernel_hypotheses.cpp
   diagnosis/pipeline_hypotheses.cpp
   diagnosis/reweighting.cpp
   diagnosis/scaling_hypotheses.cpp
@@ -26,11 +27,16 @@ isoloss_library(conformance
   generators.cpp
   investigation.cpp
   judges.cpp
+  kernel/loss_case.cpp
+  kernel/loss_function.cpp
+  kernel/loss_runner.cpp
+  kernel/loss_trial.cpp
   lab.cpp
   runner.cpp
   shrink.cpp
   suites/accumulation.cpp
   suites/features.cpp
+  suites/kernel.cpp
   suites/outputs.cpp
   suites/pipeline.cpp
   suites/precision.cpp
@@ -45,4 +51,4 @@ isoloss_library(conformance
   worker/worker.cpp)
 target_link_libraries(isoloss_conformance
   PUBLIC isoloss::cases isoloss::reports
-  PRIVATE isoloss::oracle fmt::fmt rapidcheck)
+  PRIVATE isoloss::oracle fmt::fmt nlohmann_json::nlohmann_json rapidcheck)

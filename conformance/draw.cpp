@@ -8,14 +8,20 @@
 
 namespace isoloss::conformance {
 
-Case generate(const std::function<Case()>& draw, uint64_t seed, std::string_view stream, int index) {
+void draw_with(const std::function<void()>& draw, uint64_t seed, std::string_view stream, int index) {
   // FNV-1a, since std::hash differs between standard libraries.
   uint64_t name = 0xcbf29ce484222325;
   for (const char letter : stream) name = (name ^ static_cast<unsigned char>(letter)) * 0x100000001b3;
   const rc::Random random(rc::Random::Key{seed, name, static_cast<uint64_t>(index), 0});
   static std::mutex mutex;  // RapidCheck keeps the state of a draw in globals.
   const std::scoped_lock lock(mutex);
-  return rc::gen::exec(draw)(random, index).value();
+  rc::gen::exec([&] { return draw(), true; })(random, index).value();
+}
+
+Case generate(const std::function<Case()>& draw, uint64_t seed, std::string_view stream, int index) {
+  Case c;
+  draw_with([&] { c = draw(); }, seed, stream, index);
+  return c;
 }
 
 int between(int low, int high) { return *rc::gen::resize(rc::kNominalSize, rc::gen::inRange(low, high + 1)); }

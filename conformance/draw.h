@@ -12,6 +12,8 @@ namespace isoloss::conformance {
 // Runs `draw` as a RapidCheck generator. The result depends on nothing but the seed, the stream's name and the index.
 // Every kSizeCycle indices have each size once, and the first three already have the smallest and the largest.
 Case generate(const std::function<Case()>& draw, uint64_t seed, std::string_view stream, int index);
+// The same for a draw that leaves its result elsewhere.
+void draw_with(const std::function<void()>& draw, uint64_t seed, std::string_view stream, int index);
 inline constexpr int kSizeCycle = 6;
 
 // Random choices, for use inside `draw`. Ranges include both ends.

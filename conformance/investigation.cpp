@@ -1,10 +1,12 @@
 #include "isoloss/conformance/investigation.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "isoloss/conformance/describe.h"
 #include "isoloss/conformance/diagnosis/diagnose.h"
 #include "isoloss/conformance/protocol.h"
+#include "isoloss/conformance/runner.h"
 #include "isoloss/conformance/shrink.h"
 
 namespace isoloss::conformance {
@@ -66,6 +68,14 @@ const Trial& Investigation::fresh_trial(const Case& c) {
   return fresh_.emplace_back(lab_.run_fresh(c));
 }
 
+// Whether an earlier run of the same case was wrong by another amount.
+bool Investigation::varies(const Property& property, const Trial& fresh) const {
+  const auto shrunken = std::ranges::find(shrinking_, fresh.c, &Trial::c);
+  const Judgement before = judge(property, shrunken == shrinking_.end() ? first_ : *shrunken);
+  const Judgement now = judge(property, fresh);
+  return std::abs(now.error - before.error) > 2 * now.tolerance + 1e-3 * now.error;
+}
+
 void Investigation::explain(const Property& property, reports::Result& result) {
   const Trial* trial = &fresh_trial(smallest(property));
   if (!judge(property, *trial).fails()) trial = &fresh_trial(first_.c);
@@ -81,13 +91,16 @@ void Investigation::explain(const Property& property, reports::Result& result) {
                            judgement.observed};
   if (!confirmed) {
     result.verdict = reports::Verdict::kError;
-    result.message += "; but not in fresh processes, so the subject is not deterministic or keeps state between cases";
+    result.message += kNotRepeated;
     return;
   }
   result.verdict =
       trial->observed.status == Observation::Status::kHung ? reports::Verdict::kHang : reports::Verdict::kFail;
   show_("seeking the cause of a failure");
-  result.diagnosis = settings_.diagnose ? diagnose({experiments_, property, *trial, judgement}) : reports::Diagnosis{};
+  const bool is_erratic = varies(property, *trial);
+  if (is_erratic) result.message += "; the subject is not deterministic: another run of this case gave another result";
+  result.diagnosis =
+      settings_.diagnose && !is_erratic ? diagnose({experiments_, property, *trial, judgement}) : reports::Diagnosis{};
   result.script = lab_.subject().script(trial->c, failure_of(*trial, judgement, lab_.timeout())).value_or("");
 }
 

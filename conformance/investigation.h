@@ -30,6 +30,7 @@ class Investigation {
 
  private:
   bool fails_alike(const Property& property, const Trial& trial) const;
+  bool varies(const Property& property, const Trial& fresh) const;
   Case smallest(const Property& property);
   const Trial& fresh_trial(const Case& c);
 

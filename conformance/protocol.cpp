@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "isoloss/conformance/case_json.h"
+#include "isoloss/conformance/interruption.h"
 #include "isoloss/conformance/validity.h"
 
 namespace isoloss::conformance {
@@ -94,6 +95,7 @@ Declaration decode_declaration(const Json& json) {
   read("uniform_rows", declaration.uniform_rows);
   read("empty_step", declaration.empty_step);
   read("reduction", declaration.reduction);
+  read("default_world", declaration.default_world);
   read("cases", declaration.cases);
   read("uniform_shapes", declaration.uniform_shapes);
   read("stages", declaration.stages);
@@ -129,8 +131,13 @@ std::string request(const char* op, Json fields = Json::object()) {
 
 template <typename Decode>
 auto parse(std::string_view line, Decode decode) {
+  // Copying a JSON value recurses.
+  const auto limit_depth = [](int depth, Json::parse_event_t, Json&) {
+    if (depth > 64) throw ProtocolError("a message is nested deeper than 64");
+    return true;
+  };
   try {
-    return decode(Json::parse(line));
+    return decode(Json::parse(line, limit_depth));
   } catch (const Json::exception& error) {
     throw ProtocolError(error.what());
   }
@@ -142,6 +149,7 @@ void expect_loaded(const Json& reply) {
                         std::to_string(kProtocolVersion));
   }
   if (reply.at("status") == "ok") return;
+  if (reply.at("status") == "lost") interrupt(reply.at("message"));
   throw LoadError(reply.at("status") == "usage" ? LoadError::Cause::kUsage : LoadError::Cause::kEnvironment,
                   reply.at("message"), reply.value("details", ""));
 }
@@ -174,6 +182,7 @@ std::string load_request(const LoadRequest& load) {
               {"device", load.device},
               {"max_world", load.max_world.value_or(0)},
               {"options", load.options}};
+  if (load.is_loss) fields["loss"] = true;
   if (load.models) {
     fields["models"] = {{"folder", load.models->folder},
                         {"real_weights", load.models->real_weights},
@@ -187,6 +196,8 @@ LoadReply parse_load_reply(std::string_view line) {
     expect_loaded(reply);
     LoadReply loaded;
     loaded.versions = reply.value("versions", loaded.versions);
+    loaded.keywords = reply.value("keywords", loaded.keywords);
+    loaded.is_ours = reply.value("is_ours", false);
     loaded.notes = reply.value("notes", loaded.notes);
     for (const Json& variant : reply.at("variants")) loaded.variants.push_back(decode_declaration(variant));
     return loaded;
@@ -206,6 +217,7 @@ std::string run_request(const std::string& variant, const Case& c, const Weights
 
 Observation parse_run_reply(std::string_view line) {
   return parse(line, [](const Json& reply) {
+    if (reply.at("status") == "lost") interrupt(reply.at("message"));
     Observation observed{status_named(reply.at("status")), reply.value("message", ""), reply.value("details", "")};
     observed.stranded = reply.value("stranded", false);
     observed.refused = reply.value("refused", false);

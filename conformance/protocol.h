@@ -58,12 +58,16 @@ struct LoadRequest {
   std::optional<int> max_world;      // as the user asked, so that too few GPUs are noticed at once
   std::vector<std::string> options;  // KEY=VALUE
   std::optional<ModelSource> models;
+  bool is_loss = false;  // a loss function, and no training loop
 };
 
 struct LoadReply {
   std::map<std::string, std::string> versions;
   std::vector<std::string> notes;
   std::vector<Declaration> variants;
+  // Of a loss function: its further arguments, and whether it is one of our ops.
+  std::vector<std::string> keywords;
+  bool is_ours = false;
 };
 
 std::string case_to_json(const Case& c);
@@ -77,7 +81,7 @@ LoadReply parse_load_reply(std::string_view line);  // throws LoadError
 
 std::string run_request(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options,
                         const Task& task = {});
-Observation parse_run_reply(std::string_view line);
+Observation parse_run_reply(std::string_view line);  // throws Interrupted if the worker has lost a node
 
 std::string repro_request(const std::string& variant, const Case& c, const Failure& failure);
 std::optional<std::string> parse_repro_reply(std::string_view line);

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "isoloss/conformance/draw.h"
+#include "isoloss/conformance/interruption.h"
 #include "isoloss/conformance/investigation.h"
 #include "isoloss/conformance/lab.h"
 
@@ -15,8 +16,8 @@ namespace {
 
 using reports::Verdict;
 
-// A subject that always runs out of time must not cost a time-out for every scenario.
-constexpr int kMostTimeouts = 4;
+// Further cases for a property whose own were all ill-conditioned.
+constexpr int kSpareCases = 4;
 
 struct Standing {
   const Property* property;
@@ -78,12 +79,28 @@ void record(Standing& standing, const Trial& trial, Investigation& investigation
   }
   ++result.cases;
   if (judgement.fails()) {
+    // This stands if the run is interrupted before the failure is confirmed.
+    standing.settle(Verdict::kError, judgement.message + "; the run ended before that was confirmed");
     investigation.explain(*standing.property, result);
-    standing.settled = true;
   } else if (judgement.share_of_tolerance() * result.tolerance >= result.error) {
     result.error = judgement.error;
     result.tolerance = judgement.tolerance;
   }
+}
+
+// Whether the report's plot wants another case. It goes on after a wrong loss, to show how that varies with the split.
+bool wants_point(const Standing& standing) {
+  const reports::Result& result = standing.result;
+  const bool is_plotted = result.property.ends_with("-tokens-loss") && !result.property.starts_with("pipeline/");
+  const bool is_wrong_value = result.verdict == Verdict::kFail && result.counterexample->observed;
+  return is_plotted && std::ssize(result.losses) < kSizeCycle && (!standing.settled || is_wrong_value);
+}
+
+void add_point(Standing& standing, const Trial& trial) {
+  const Judgement judgement = judge(*standing.property, trial);
+  if (judgement.outcome == Judgement::Outcome::kInconclusive || !judgement.expected || !judgement.observed) return;
+  standing.result.losses.push_back(
+      {trial.c.accumulation_steps, trial.c.world_size(), *judgement.expected, *judgement.observed, !judgement.fails()});
 }
 
 void run_scenario(const Scenario& scenario, Experiments& experiments, const Settings& settings,
@@ -97,7 +114,12 @@ void run_scenario(const Scenario& scenario, Experiments& experiments, const Sett
 
   const int usual = lab.declaration().cases;
   const int cases = settings.cases.value_or(scenario.is_narrow ? (usual + 1) / 2 : usual);
-  for (int index = 0; index < cases && std::ranges::any_of(standings, is_waiting); ++index) {
+  const auto wants_case = [&](const Standing& s, int index) {
+    if (index >= cases) return is_waiting(s) && s.result.cases == 0 && s.result.discarded > 0;
+    return is_waiting(s) || (s.property->scenario.name == scenario.name && index < kSizeCycle && wants_point(s));
+  };
+  for (int index = 0; index < cases + kSpareCases; ++index) {
+    if (std::ranges::none_of(standings, [&](const Standing& s) { return wants_case(s, index); })) break;
     if (lab.timeouts() >= kMostTimeouts) {
       for (Standing& standing : standings) {
         if (is_waiting(standing))
@@ -118,6 +140,7 @@ void run_scenario(const Scenario& scenario, Experiments& experiments, const Sett
     Investigation investigation(experiments, trial, settings, show);
     for (Standing& standing : standings) {
       const Property& property = *standing.property;
+      if (property.scenario.name == scenario.name && wants_point(standing)) add_point(standing, trial);
       if (!standing.settled && property.name.starts_with(suite + "/") && property.scenario.covers(c)) {
         record(standing, trial, investigation);
       }
@@ -139,16 +162,18 @@ void conclude(Standing& standing) {
 
 }  // namespace
 
+bool selects(const Settings& settings, const std::string& property) {
+  const auto has = [&](const std::string& suite) { return property.starts_with(suite + "/"); };
+  const auto matches = [&](const std::string& pattern) { return ::fnmatch(pattern.c_str(), property.c_str(), 0) == 0; };
+  return (settings.suites.empty() || std::ranges::any_of(settings.suites, has)) &&
+         (settings.properties.empty() || std::ranges::any_of(settings.properties, matches));
+}
+
 std::vector<const Property*> selected_properties(const Settings& settings) {
   std::vector<const Property*> properties;
   for (const Suite& suite : all_suites()) {
-    if (!settings.suites.empty() && std::ranges::count(settings.suites, suite.name) == 0) continue;
     for (const Property& property : suite.properties) {
-      const auto matches = [&](const std::string& pattern) {
-        return ::fnmatch(pattern.c_str(), property.name.c_str(), 0) == 0;
-      };
-      if (settings.properties.empty() || std::ranges::any_of(settings.properties, matches))
-        properties.push_back(&property);
+      if (selects(settings, property.name)) properties.push_back(&property);
     }
   }
   return properties;
@@ -170,9 +195,15 @@ std::vector<reports::Result> check(Subject& subject, Oracle& oracle, const Setti
 
   Experiments experiments(lab);
   std::set<std::string> done;
-  for (const Standing& standing : standings) {
-    const Scenario& scenario = standing.property->scenario;
-    if (done.insert(scenario.name).second) run_scenario(scenario, experiments, settings, standings, show_progress);
+  try {
+    for (const Standing& standing : standings) {
+      const Scenario& scenario = standing.property->scenario;
+      if (!done.contains(scenario.name)) run_scenario(scenario, experiments, settings, standings, show_progress);
+      done.insert(scenario.name);
+    }
+  } catch (const Interrupted&) {
+    std::erase_if(standings,
+                  [&](const Standing& s) { return !s.settled && !done.contains(s.property->scenario.name); });
   }
 
   std::vector<reports::Result> results;

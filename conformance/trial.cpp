@@ -6,6 +6,7 @@
 #include <future>
 #include <optional>
 
+#include "isoloss/conformance/interruption.h"
 #include "isoloss/conformance/weights.h"
 
 namespace isoloss::conformance {
@@ -60,6 +61,7 @@ std::optional<std::string> misfit(const Observation& observed, const Weights& in
 }  // namespace
 
 Trial run_trial(Subject& subject, Oracle& oracle, const Case& c, const RunOptions& options) try {
+  throw_if_interrupted();
   Trial trial{.c = c, .initial = oracle.initial_weights(c)};
   Expectation expectation(c, subject.declaration(), oracle);
   // The first step's answer does not depend on the subject, so it is worked out meanwhile.

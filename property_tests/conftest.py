@@ -1,15 +1,37 @@
 import dataclasses
 import json
+import os
 import subprocess
 from pathlib import Path
 
+import jsonschema
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 
+# Tests run side by side, and OpenMP's threads spin while they wait for a core.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run sweeps in full, not a sample of them")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--long"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+@pytest.fixture(scope="session")
+def validate():
+    """Against the published schema. Here a field that it does not describe is a mistake."""
+
+    def closed(node):
+        return node | {"additionalProperties": False} if "properties" in node else node
+
+    schema = json.loads((ROOT / "python/isoloss/report.schema.json").read_text(), object_hook=closed)
+    return jsonschema.Draft202012Validator(schema).validate
 
 
 @pytest.fixture(scope="session")
@@ -41,20 +63,22 @@ class Run:
 
 
 @pytest.fixture
-def isoloss(tmp_path):
-    """Runs the real command in the test's folder."""
+def isoloss(tmp_path, validate):
+    """Runs the real command in the test's folder, with these further variables."""
 
-    def run(*arguments):
-        report = tmp_path / "report.json"
-        report.unlink(missing_ok=True)
-        if arguments[:1] == ("check",) and "--json" not in arguments:
-            arguments = (*arguments, "--json", report)
+    def run(*arguments, **variables):
+        file = tmp_path / "report.json"
+        file.unlink(missing_ok=True)
+        if arguments[:1] in (("check",), ("check-loss",), ("bench",)) and "--json" not in arguments:
+            arguments = (*arguments, "--json", file)
         command = [ROOT / ".venv/bin/isoloss", *map(str, arguments)]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=3600)
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=3600)
         print(done.stdout, done.stderr)
-        return Run(
-            done.returncode, done.stdout, done.stderr, json.loads(report.read_text()) if report.exists() else None
-        )
+        report = json.loads(file.read_text()) if file.exists() else None
+        if report:
+            validate(report)
+        return Run(done.returncode, done.stdout, done.stderr, report)
 
     return run
 

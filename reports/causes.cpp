@@ -17,7 +17,7 @@ std::string cause_of(const Result& result) {
     cause = result.counterexample && result.details.empty() ? result.counterexample->summary : result.message;
     cause += name_of(result.verdict);
   }
-  return fmt::format("{}\n{}\n{}", result.subject, result.model, cause);
+  return fmt::format("{}\n{}\n{}\n{}", result.subject, result.model, result.known, cause);
 }
 
 size_t size_of_case(const Result* result) {
@@ -73,6 +73,29 @@ std::string what_happened(const Group& group) {
 std::string title_of(const Result& result) {
   return result.subject + (result.variant.empty() ? "" : " [" + result.variant + "]") +
          (result.model.empty() ? "" : " on " + result.model);
+}
+
+std::string suite_of(const Result& result) { return result.property.substr(0, result.property.find('/')); }
+
+std::string versions_text(const SubjectInfo& subject) {
+  std::vector<std::string> versions;
+  for (const auto& [package, version] : subject.versions) versions.push_back(fmt::format("{} {}", package, version));
+  return fmt::format("{}", fmt::join(versions, ", "));
+}
+
+std::string totals(const Group& results) {
+  std::map<std::string, size_t> counts;
+  for (const Result* result : results) ++counts[result->known ? "known to fail" : name_of(result->verdict)];
+  std::vector<std::string> parts;
+  for (const char* name : {"fail", "hang", "error", "known to fail", "pass", "unsupported"}) {
+    if (counts[name] > 0) parts.push_back(fmt::format("{} {}", counts[name], name));
+  }
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+std::string headline(const Report& report) {
+  const ExitStatus status = exit_status(report);
+  return status == kNothingUnexpected ? "nothing unexpected" : status == kFinding ? "failed" : "not fully checked";
 }
 
 }  // namespace isoloss::reports

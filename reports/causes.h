@@ -25,4 +25,15 @@ std::string what_happened(const Group& group);
 // "deepspeed [zero2-fp32]", with the user's model if there is one.
 std::string title_of(const Result& result);
 
+std::string suite_of(const Result& result);
+
+// "torch 2.16.0, transformers 5.27.1".
+std::string versions_text(const SubjectInfo& subject);
+
+// "2 fail, 40 pass".
+std::string totals(const Group& results);
+
+// The exit status in a few words.
+std::string headline(const Report& report);
+
 }  // namespace isoloss::reports

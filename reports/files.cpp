@@ -1,10 +1,14 @@
 #include "isoloss/reports/files.h"
 
+#include <dirent.h>
 #include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <cctype>
 #include <cerrno>
+#include <memory>
+#include <random>
 #include <system_error>
 
 namespace isoloss::reports {
@@ -40,7 +44,8 @@ fs::path resolved(const fs::path& path) {
 }
 
 fs::path temporary_beside(const fs::path& path) {
-  return path.parent_path() / (".isoloss-" + std::to_string(::getpid()) + ".tmp");
+  // Not the process id, which runs in two containers may share.
+  return path.parent_path() / (".isoloss-" + std::to_string(std::random_device()()) + ".tmp");
 }
 
 int create(const fs::path& path) { return ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666); }
@@ -59,6 +64,16 @@ void write_file(const fs::path& path, std::string_view text) {
   const int cause = errno;
   ::unlink(temporary.c_str());
   throw std::system_error(cause, std::generic_category(), "cannot write " + path.string());
+}
+
+bool write_unless_newer(const fs::path& path, std::string_view text, fs::file_time_type time) {
+  // Closing the folder unlocks it. Where a file system has no locks, only the check remains.
+  const std::unique_ptr<DIR, int (*)(DIR*)> folder(::opendir(resolved(path).parent_path().c_str()), ::closedir);
+  if (folder) ::flock(::dirfd(folder.get()), LOCK_EX);
+  std::error_code missing;
+  if (fs::last_write_time(path, missing) >= time && !missing) return false;
+  write_file(path, text);
+  return true;
 }
 
 std::optional<std::string> why_unwritable(const fs::path& path) {

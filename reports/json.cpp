@@ -62,12 +62,40 @@ Json encode(const Invocation& invocation) {
           {"timeout", invocation.timeout}};
 }
 
+Json encode(const LossPoint& point) {
+  return {{"accumulation_steps", point.accumulation_steps},
+          {"world_size", point.world_size},
+          {"expected", number(point.expected)},
+          {"observed", number(point.observed)},
+          {"holds", point.holds}};
+}
+
+Json encode(const Benchmark& row) {
+  return {{"name", row.name},
+          {"contender", row.contender},
+          {"role", row.role},
+          {"device", row.device},
+          {"threads", row.threads},
+          {"correct", row.correct},
+          {"message", text(row.message)},
+          {"seconds", number(row.seconds)},
+          {"noise", number(row.noise)},
+          {"bytes_per_second", number(row.bytes_per_second)},
+          {"peak_bytes", number(row.peak_bytes)},
+          {"error", number(row.error)},
+          {"ratio_to_best_peer", number(row.ratio_to_best_peer)},
+          {"ratio_to_limit", number(row.ratio_to_limit)}};
+}
+
 Json encode(const Result& result) {
+  Json losses = Json::array();
+  for (const LossPoint& point : result.losses) losses.push_back(encode(point));
   return {{"subject", result.subject},
           {"variant", text(result.variant)},
           {"model", text(result.model)},
           {"property", result.property},
           {"verdict", name_of(result.verdict)},
+          {"known", result.known},
           {"reduction", text(result.reduction)},
           {"cases", result.cases},
           {"discarded", result.discarded},
@@ -77,7 +105,9 @@ Json encode(const Result& result) {
           {"details", text(result.details)},
           {"counterexample", result.counterexample ? encode(*result.counterexample) : Json(nullptr)},
           {"repro", text(result.repro)},
-          {"diagnosis", result.diagnosis ? encode(*result.diagnosis, result.message) : Json(nullptr)}};
+          {"script", text(result.script)},
+          {"diagnosis", result.diagnosis ? encode(*result.diagnosis, result.message) : Json(nullptr)},
+          {"losses", losses}};
 }
 
 Json encode(const SubjectInfo& subject) {
@@ -96,11 +126,15 @@ Json encode_each(const std::vector<T>& items) {
 std::string to_json(const Report& report) {
   const Json json{{"schema", "isoloss.report/1"},
                   {"seed", report.seed},
+                  {"partial", report.partial},
+                  {"partial_reason", text(report.partial_reason)},
+                  {"command", report.command},
                   {"environment", report.environment},
                   {"invocation", encode(report.invocation)},
                   {"subjects", encode_each(report.subjects)},
                   {"results", encode_each(report.results)},
-                  {"benchmarks", Json::array()}};
+                  {"stale_known_failures", report.stale_known_failures},
+                  {"benchmarks", encode_each(report.benchmarks)}};
   return json.dump(1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
 }
 

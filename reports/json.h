@@ -14,5 +14,7 @@ std::string to_json(const Report& report);
 // These throw InputError. `name` is for messages.
 Report parse_report(std::string_view text, const std::string& name);
 Report read_report(const std::filesystem::path& path);
+// The field `benchmarks` of any object.
+std::vector<Benchmark> parse_benchmarks(std::string_view text, const std::string& name);
 
 }  // namespace isoloss::reports

@@ -75,6 +75,8 @@ void decode(const Json& json, Cause& cause);
 void decode(const Json& json, Divisors& divisors);
 void decode(const Json& json, Diagnosis& diagnosis);
 void decode(const Json& json, Counterexample& counterexample);
+void decode(const Json& json, LossPoint& point);
+void decode(const Json& json, Benchmark& row);
 void decode(const Json& json, Result& result);
 void decode(const Json& json, SubjectInfo& subject);
 void decode(const Json& json, Invocation& invocation);
@@ -156,6 +158,31 @@ void decode(const Json& json, Counterexample& counterexample) {
   counterexample.case_json = json.contains("case") ? json.at("case").dump() : "null";
 }
 
+void decode(const Json& json, LossPoint& point) {
+  read(json, "accumulation_steps", point.accumulation_steps);
+  read(json, "world_size", point.world_size);
+  read(json, "expected", point.expected);
+  read(json, "observed", point.observed);
+  read(json, "holds", point.holds);
+}
+
+void decode(const Json& json, Benchmark& row) {
+  require(json, "name", row.name);
+  read(json, "contender", row.contender);
+  read(json, "role", row.role);
+  read(json, "device", row.device);
+  read(json, "threads", row.threads);
+  read(json, "correct", row.correct);
+  read(json, "message", row.message);
+  read(json, "seconds", row.seconds);
+  read(json, "noise", row.noise);
+  read(json, "bytes_per_second", row.bytes_per_second);
+  read(json, "peak_bytes", row.peak_bytes);
+  read(json, "error", row.error);
+  read(json, "ratio_to_best_peer", row.ratio_to_best_peer);
+  read(json, "ratio_to_limit", row.ratio_to_limit);
+}
+
 void decode(const Json& json, Result& result) {
   require(json, "subject", result.subject);
   require(json, "property", result.property);
@@ -172,6 +199,9 @@ void decode(const Json& json, Result& result) {
   read(json, "counterexample", result.counterexample);
   read(json, "repro", result.repro);
   read(json, "diagnosis", result.diagnosis);
+  read(json, "script", result.script);
+  read(json, "known", result.known);
+  read(json, "losses", result.losses);
 }
 
 void decode(const Json& json, SubjectInfo& subject) {
@@ -240,10 +270,23 @@ Report parse_report(std::string_view text, const std::string& name) {
     read(json, "invocation", report.invocation);
     read(json, "subjects", report.subjects);
     require(json, "results", report.results);
+    read(json, "partial", report.partial);
+    read(json, "partial_reason", report.partial_reason);
+    read(json, "command", report.command);
+    read(json, "stale_known_failures", report.stale_known_failures);
+    read(json, "benchmarks", report.benchmarks);
   } catch (const Misfit& misfit) {
     throw InputError(fmt::format("{}: {} {}", name, misfit.place, misfit.problem));
   }
   return report;
+}
+
+std::vector<Benchmark> parse_benchmarks(std::string_view text, const std::string& name) try {
+  std::vector<Benchmark> rows;
+  require(parse_json(text, name), "benchmarks", rows);
+  return rows;
+} catch (const Misfit& misfit) {
+  throw InputError(fmt::format("{}: {} {}", name, misfit.place, misfit.problem));
 }
 
 Report read_report(const std::filesystem::path& path) {

@@ -18,9 +18,14 @@ std::vector<std::string> faults_of(const Result& result) {
 
 ExitStatus exit_status(const Report& report) {
   const auto any = [&](auto predicate) { return std::ranges::any_of(report.results, predicate); };
-  if (any([](const Result& result) { return is_finding(result.verdict); })) return kFinding;
-  if (any([](const Result& result) { return result.verdict == Verdict::kError; })) return kNotChecked;
-  return any([](const Result& result) { return result.verdict == Verdict::kPass; }) ? kNothingUnexpected : kNotChecked;
+  const auto is_wrong = [](const Benchmark& row) { return row.role == "ours" && !row.correct; };
+  if (any([](const Result& result) { return is_finding(result.verdict) && !result.known; }) ||
+      !report.stale_known_failures.empty() || std::ranges::any_of(report.benchmarks, is_wrong)) {
+    return kFinding;
+  }
+  if (report.partial || any([](const Result& result) { return result.verdict == Verdict::kError; })) return kNotChecked;
+  const bool is_exercised = any([](const Result& result) { return result.verdict != Verdict::kUnsupported; });
+  return is_exercised || !report.benchmarks.empty() ? kNothingUnexpected : kNotChecked;
 }
 
 }  // namespace isoloss::reports

@@ -43,6 +43,15 @@ struct Diagnosis {
   std::string measurement;  // the divisors in words
 };
 
+// One case's reported loss, beside that of the unsplit batch.
+struct LossPoint {
+  int accumulation_steps = 1;
+  int world_size = 1;
+  double expected = 0;
+  double observed = 0;
+  bool holds = true;
+};
+
 // The verdict on one property of one variant of a subject.
 struct Result {
   std::string subject;
@@ -61,7 +70,9 @@ struct Result {
   std::optional<Counterexample> counterexample;
   std::optional<std::string> repro;
   std::optional<Diagnosis> diagnosis;
-  std::string script;  // the body of the repro script, until it is saved
+  std::string script;  // the repro script: its body, and once it is saved all of it
+  bool known = false;  // the known-failures file expects this finding
+  std::vector<LossPoint> losses;
 };
 
 // The ids of the faults that a result names.
@@ -83,12 +94,35 @@ struct Invocation {
   double timeout = 60;
 };
 
+// One contender on one workload. A figure that was not measured is absent.
+struct Benchmark {
+  std::string name;
+  std::string contender;
+  std::string role = "ours";  // or "peer", or "limit" for a plain copy
+  std::string device;
+  int threads = 0;
+  bool correct = true;
+  std::string message;
+  std::optional<double> seconds;  // the median
+  std::optional<double> noise;    // half the distance between the quartiles, over the median
+  std::optional<double> bytes_per_second;
+  std::optional<double> peak_bytes;
+  std::optional<double> error;
+  std::optional<double> ratio_to_best_peer;  // its time over this one's
+  std::optional<double> ratio_to_limit;      // this time over the copy's
+};
+
 struct Report {
   uint64_t seed = 0;
+  bool partial = false;
+  std::string partial_reason;
+  std::vector<std::string> command;
   std::map<std::string, std::string> environment;
   Invocation invocation;
   std::vector<SubjectInfo> subjects;
   std::vector<Result> results;
+  std::vector<std::string> stale_known_failures;
+  std::vector<Benchmark> benchmarks;
 };
 
 enum ExitStatus : uint8_t { kNothingUnexpected = 0, kFinding = 1, kWrongUsage = 2, kNotChecked = 3 };

@@ -7,19 +7,14 @@
 
 #include "isoloss/reports/causes.h"
 #include "isoloss/reports/json.h"
-#include "isoloss/reports/words.h"
+#include "isoloss/reports/markup.h"
 
 namespace isoloss::reports {
 namespace {
 
 // Python refuses a file that is not valid UTF-8, even in a comment.
-std::string valid_utf8(const std::string& text) {
-  using Json = nlohmann::json;
-  return Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
-}
-
 std::string comment(const std::string& text) {
-  std::istringstream lines(valid_utf8(printable(text)));
+  std::istringstream lines(plain_text(text));
   std::string block;
   for (std::string line; std::getline(lines, line);) block += line.empty() ? "#\n" : "# " + line + "\n";
   return block;
@@ -53,10 +48,7 @@ std::string repro_script(const Result& result, const SubjectInfo& subject, const
   std::string text =
       "Shows a failure that isoloss found. It prints what is expected and what is observed, and exits with 1\n"
       "while the fault is there and with 0 once it is fixed.\n\n";
-  std::vector<std::string> versions;
-  for (const auto& [package, version] : subject.versions) versions.push_back(fmt::format("{} {}", package, version));
-  text +=
-      fmt::format("Subject:  {} ({})\nProperty: {}\n", title_of(result), fmt::join(versions, ", "), result.property);
+  text += fmt::format("Subject:  {} ({})\nProperty: {}\n", title_of(result), versions_text(subject), result.property);
   if (result.counterexample) text += fmt::format("Case:     {}\n", result.counterexample->summary);
   text += fmt::format("Seen:     {}\n", result.message);
   for (const Cause& cause : result.diagnosis.value_or(Diagnosis{}).causes)

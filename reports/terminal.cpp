@@ -26,16 +26,6 @@ size_t count(const Group& results, Verdict verdict) {
   return std::ranges::count(results, verdict, [](const Result* result) { return result->verdict; });
 }
 
-std::string totals(const Group& results) {
-  std::vector<std::string> parts;
-  for (const Verdict verdict : kWorstFirst) {
-    if (const size_t n = count(results, verdict)) parts.push_back(fmt::format("{} {}", n, name_of(verdict)));
-  }
-  return fmt::format("{}", fmt::join(parts, ", "));
-}
-
-std::string suite_of(const Result& result) { return result.property.substr(0, result.property.find('/')); }
-
 std::string indented(const std::string& text, int width) {
   std::istringstream lines(printable(text));
   std::string block;
@@ -46,7 +36,7 @@ std::string indented(const std::string& text, int width) {
 std::string property_line(const Result& result, const TextStyle& style) {
   std::string remark = result.verdict == Verdict::kPass ? counted(result.cases, "case") : printable(result.message);
   if (result.discarded > 0) remark += fmt::format(", {} discarded", result.discarded);
-  return fmt::format("  {} {:<36} {}\n", label(result.verdict, style), result.property, remark);
+  return fmt::format("  {} {:<36} {}\n", label(result.verdict, style), printable(result.property), remark);
 }
 
 Verdict worst_of(const Group& results) {
@@ -56,7 +46,7 @@ Verdict worst_of(const Group& results) {
 std::string suite_line(const Group& suite, const TextStyle& style) {
   const Verdict worst = worst_of(suite);
   const std::string remark = worst == Verdict::kUnsupported ? printable(suite.front()->message) : totals(suite);
-  return fmt::format("  {} {:<13} {}\n", label(worst, style), suite_of(*suite.front()), remark);
+  return fmt::format("  {} {:<13} {}\n", label(worst, style), printable(suite_of(*suite.front())), remark);
 }
 
 std::string labelled(const std::string& label, const std::string& text) {
@@ -96,6 +86,12 @@ std::string others_text(const Group& group, const TextStyle& style) {
   return parts.empty() ? "" : labelled("Also:", fmt::format("{}", fmt::join(parts, "; ")));
 }
 
+std::string figure(const std::optional<double>& value, double unit, int decimals, const char* suffix) {
+  return value ? fmt::format("{:.{}f}{}", *value / unit, decimals, suffix) : "";
+}
+
+}  // namespace
+
 std::string cause_text(const Group& group, const TextStyle& style) {
   const Result& first = *group.front();
   std::string text =
@@ -112,15 +108,29 @@ std::string cause_text(const Group& group, const TextStyle& style) {
   return text + others_text(group, style);
 }
 
-}  // namespace
+std::string benchmarks_text(std::span<const Benchmark> rows) {
+  std::string text;
+  for (const Benchmark& row : rows) {
+    if (&row == rows.data() || row.name != (&row - 1)->name) {
+      text += fmt::format("\n{:<50}{:>6}{:>8}{:>9}{:>9}{:>11}{:>8}\n",
+                          fmt::format("{} ({}, {})", row.name, row.device, counted(row.threads, "thread")), "noise",
+                          "GB/s", "peak MB", "error", "speed/peer", "copies");
+    }
+    const std::string figures =
+        fmt::format("{:>14}{:>6}{:>8}{:>9}{:>9}{:>11}{:>8}", figure(row.seconds, 1e-3, 2, " ms"),
+                    figure(row.noise, 0.01, 0, "%"), figure(row.bytes_per_second, 1e9, 1, ""),
+                    figure(row.peak_bytes, 1e6, 0, ""), row.error ? fmt::format("{:.1e}", *row.error) : "",
+                    figure(row.ratio_to_best_peer, 1, 2, ""), figure(row.ratio_to_limit, 1, 2, ""));
+    text += fmt::format("  {:<34}{}\n", row.contender, row.seconds ? figures : row.message);
+  }
+  return printable(text);
+}
 
 std::string note_text(const std::string& note) { return indented("note: " + note, 2); }
 
 std::string subject_text(const SubjectInfo& subject, const TextStyle& style) {
-  std::vector<std::string> versions;
-  for (const auto& [package, version] : subject.versions) versions.push_back(fmt::format("{} {}", package, version));
   std::string text = fmt::format(fmt::runtime(style.colour ? "\x1b[1m{}\x1b[0m" : "{}"), printable(subject.name));
-  if (!versions.empty()) text += printable(fmt::format("  ({})", fmt::join(versions, ", ")));
+  if (!subject.versions.empty()) text += printable(fmt::format("  ({})", versions_text(subject)));
   text += "\n";
   for (const std::string& note : subject.notes) text += note_text(note);
   return text;
@@ -129,8 +139,11 @@ std::string subject_text(const SubjectInfo& subject, const TextStyle& style) {
 std::string verdicts_text(std::span<const Result> results, const TextStyle& style) {
   if (results.empty()) return "";
   const Result& first = results.front();
-  std::string text =
-      fmt::format("  {}judged as {}\n", first.variant.empty() ? "" : printable(first.variant) + ", ", first.reduction);
+  std::string text;
+  if (!first.reduction.empty()) {
+    text = printable(
+        fmt::format("  {}judged as {}\n", first.variant.empty() ? "" : first.variant + ", ", first.reduction));
+  }
   if (style.verbose) {
     for (const Result& result : results) text += property_line(result, style);
   } else {
@@ -140,6 +153,7 @@ std::string verdicts_text(std::span<const Result> results, const TextStyle& styl
 }
 
 std::string model_row(std::span<const Result> results, const TextStyle& style) {
+  if (results.empty()) return "";
   const Result& worst = *std::ranges::find(results, worst_of(all_of(results)), &Result::verdict);
   const std::string& remark = worst.message;
   const std::string name = worst.variant.empty() ? worst.model : fmt::format("{} [{}]", worst.model, worst.variant);
@@ -156,10 +170,15 @@ std::string models_text(const Report& report) {
 }
 
 std::string closing_text(const Report& report, const TextStyle& style) {
+  // A subject that could not be loaded has no versions, and has had its line already.
+  const auto was_loaded = [&](const Result& result) {
+    const auto subject = std::ranges::find(report.subjects, result.subject, &SubjectInfo::name);
+    return subject == report.subjects.end() || !subject->versions.empty() || result.verdict != Verdict::kError;
+  };
+  if (std::ranges::none_of(report.results, was_loaded)) return "";
   std::string text;
   for (const Group& group : group_by_cause(report)) {
-    // A subject that could not be loaded has no reduction, and has had its line already.
-    if (is_finding(group.front()->verdict) || !group.front()->reduction.empty()) text += cause_text(group, style);
+    if (was_loaded(*group.front()) && (!group.front()->known || style.verbose)) text += cause_text(group, style);
   }
   text += "\n";
   for (const SubjectInfo& subject : report.subjects) {

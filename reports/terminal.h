@@ -3,7 +3,7 @@
 #include <span>
 #include <string>
 
-#include "isoloss/reports/report.h"
+#include "isoloss/reports/causes.h"
 
 namespace isoloss::reports {
 
@@ -26,6 +26,12 @@ std::string model_row(std::span<const Result> results, const TextStyle& style);
 
 // The end of that table.
 std::string models_text(const Report& report);
+
+// What went wrong in a group of results with one cause.
+std::string cause_text(const Group& group, const TextStyle& style);
+
+// A table for each workload.
+std::string benchmarks_text(std::span<const Benchmark> rows);
 
 // What went wrong, one message for each cause, and the totals.
 std::string closing_text(const Report& report, const TextStyle& style);

@@ -45,4 +45,10 @@ std::string shell_word(std::string_view text) {
   return word + "'";
 }
 
+std::string shell_command(const std::vector<std::string>& words) {
+  std::string command;
+  for (const std::string& word : words) command += (command.empty() ? "" : " ") + shell_word(word);
+  return command;
+}
+
 }  // namespace isoloss::reports

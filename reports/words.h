@@ -19,5 +19,6 @@ std::string printable(std::string_view text);
 
 // The text as one word of a shell command.
 std::string shell_word(std::string_view text);
+std::string shell_command(const std::vector<std::string>& words);
 
 }  // namespace isoloss::reports

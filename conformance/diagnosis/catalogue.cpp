@@ -78,6 +78,18 @@ constexpr auto kFaults = std::to_array<Fault>({
     {"skip-not-routed", "Values reach only the next stage.",
      "Route a value to every stage that reads it, or relay it through those between."},
     {"scaled-per-stage", "Each stage repeats the accumulation scaling.", "Scale the loss once, on the last stage."},
+    {"index-overflow", "An offset into the logits is computed in 32 bits, and wraps past 2^31 elements.",
+     "Widen the row's index to 64 bits before it is multiplied by the stride."},
+    {"non-finite-logits", "The loss mishandles logits that are -inf, huge, or all far below 0.",
+     "Subtract the row's maximum, keep a running maximum finite, and fill unused lanes with -inf."},
+    {"ignored-in-mean", "The mean's divisor counts ignored rows, or leaves out the class weights.",
+     "Divide by the sum of the weights of the rows that are not ignored."},
+    {"strides-ignored", "The loss takes its logits to be contiguous.",
+     "Pass both strides to the kernel, or make the logits contiguous first."},
+    {"input-overwritten", "The loss changes an input that its caller may still need.",
+     "Write the gradient to memory of its own, unless the caller asks otherwise."},
+    {"shard-as-whole", "A rank treats its slice of the vocabulary as the whole of it.",
+     "Reduce the maximum, the sum and the smoothing term over all ranks, and smooth by the whole vocabulary's size."},
 });
 
 }  // namespace

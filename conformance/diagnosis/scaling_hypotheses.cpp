@@ -51,7 +51,8 @@ bool norm_partial(const Inquiry& inquiry) {
 
 // At the first overflow, exactly the ranks that had one keep their weights.
 bool overflow_rank_local(const Inquiry& inquiry) {
-  return inquiry.c().replicas() > 1 && inquiry.c().model.overflows && inquiry.always([](const Trial& trial) {
+  if (inquiry.c().replicas() == 1 || !inquiry.c().model.overflows) return false;
+  return inquiry.always([](const Trial& trial) {
     const auto found = std::ranges::find_if(trial.c.steps, [&](const Step& step) { return overflows(trial.c, step); });
     const auto step = static_cast<size_t>(found - trial.c.steps.begin());
     if (step >= trial.expected.size()) return false;

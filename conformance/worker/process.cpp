@@ -12,7 +12,11 @@
 #include <cerrno>
 #include <csignal>
 #include <cstring>
+#include <fstream>
+#include <iterator>
 #include <thread>
+
+#include "isoloss/conformance/interruption.h"
 
 namespace isoloss::conformance {
 namespace {
@@ -42,6 +46,20 @@ std::vector<char*> c_strings(const std::vector<std::string>& strings) {
 bool has_ended(pid_t pid, siginfo_t& info) {
   info.si_pid = 0;
   return ::waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0;
+}
+
+// Also those that have left its group. A worker adopts its orphans, so all of them are below it.
+void kill_descendants(pid_t pid) {
+  ::kill(pid, SIGSTOP);
+  std::error_code gone;
+  for (std::filesystem::directory_iterator task(fmt::format("/proc/{}/task", pid), gone), end; task != end;
+       task.increment(gone)) {
+    std::ifstream children(task->path() / "children");
+    for (const pid_t child : std::vector<pid_t>{std::istream_iterator<pid_t>(children), {}}) {
+      kill_descendants(child);
+      ::kill(child, SIGKILL);
+    }
+  }
 }
 
 }  // namespace
@@ -86,7 +104,11 @@ void Process::spawn(const std::vector<std::string>& command, int socket, int out
   posix_spawn_file_actions_adddup2(&actions, socket, kProtocolDescriptor);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
+  sigset_t ignored_here;
+  sigemptyset(&ignored_here);
+  sigaddset(&ignored_here, SIGPIPE);
+  posix_spawnattr_setsigdefault(&attributes, &ignored_here);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGDEF);
   pid_t pid = -1;
   const int error = ::posix_spawnp(&pid, command.front().c_str(), &actions, &attributes, c_strings(command).data(),
                                    c_strings(variables).data());
@@ -98,6 +120,7 @@ void Process::spawn(const std::vector<std::string>& command, int socket, int out
 
 void Process::release() {
   if (pid_ > 0) {
+    kill_descendants(pid_);
     ::kill(-pid_, SIGKILL);
     ::waitpid(pid_, nullptr, 0);
     // The ranks hold the pipe too. Once it closes they are gone, and can put nothing more in the scratch folder.
@@ -136,6 +159,7 @@ std::string Process::exchange(const std::string& request, Seconds timeout) {
   std::string reply;
   std::array watched{pollfd{socket_, 0, 0}, pollfd{output_, POLLIN, 0}};
   while (!reply.ends_with('\n')) {
+    throw_if_interrupted();
     if (Clock::now() > deadline) throw WorkerLost(fmt::format("the worker did not answer in {:g} s", timeout.count()));
     watched[0].events = unsent.empty() ? POLLIN : POLLOUT;
     // A child of the worker may keep the socket open after the worker has died.

@@ -64,12 +64,15 @@ LoadedSubject Worker::load() {
 
 Observation Worker::run(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options,
                         const Task& task) {
+  return run(run_request(variant, c, initial, options, task), c.world_size(), options.timeout);
+}
+
+Observation Worker::run(const std::string& request, int world_size, Seconds timeout) {
   try {
     if (!process_) start();
     return talking(log_, [&] {
-      Observation observed = parse_run_reply(
-          process_->exchange(run_request(variant, c, initial, options, task), options.timeout + kGrace));
-      if (observed.status == Observation::Status::kCompleted && std::ssize(observed.ranks) != c.world_size()) {
+      Observation observed = parse_run_reply(process_->exchange(request, timeout + kGrace));
+      if (observed.status == Observation::Status::kCompleted && std::ssize(observed.ranks) != world_size) {
         throw ProtocolError("its reply does not have one entry for each rank");
       }
       return observed;
@@ -81,10 +84,13 @@ Observation Worker::run(const std::string& variant, const Case& c, const Weights
 }
 
 std::optional<std::string> Worker::script(const std::string& variant, const Case& c, const Failure& failure) {
+  return script(repro_request(variant, c, failure));
+}
+
+std::optional<std::string> Worker::script(const std::string& request) {
   try {
     if (!process_) start();
-    return talking(log_,
-                   [&] { return parse_repro_reply(process_->exchange(repro_request(variant, c, failure), kGrace)); });
+    return talking(log_, [&] { return parse_repro_reply(process_->exchange(request, kGrace)); });
   } catch (const LoadError&) {
     stop();
     return std::nullopt;

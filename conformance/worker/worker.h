@@ -21,14 +21,18 @@ class Worker {
   Observation run(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options,
                   const Task& task = {});
   std::optional<std::string> script(const std::string& variant, const Case& c, const Failure& failure);
+
+  // The same three for requests that the caller has written.
+  LoadReply start();
+  Observation run(const std::string& request, int world_size, Seconds timeout);
+  std::optional<std::string> script(const std::string& request);
+
   void stop() { process_.reset(); }
 
   // The end of what the worker and its ranks have printed.
   const std::string& log() const { return log_; }
 
  private:
-  LoadReply start();
-
   std::vector<std::string> command_;
   LoadRequest request_;
   std::string log_;

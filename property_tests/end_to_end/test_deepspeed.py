@@ -34,6 +34,7 @@ def test_0_19_5_divides_twice_behind_a_tuple_and_by_the_fp16_factor(isoloss, lon
     for stage in stages:
         fp32, fp16 = f"zero{stage}-fp32", f"zero{stage}-fp16"
         assert run.results("fail", fp32).keys() == {f"outputs/{form}-update" for form in ("tuple", "dict") if stage < 3}
+        assert all(each["diagnosis"]["fault"] == "divided-twice" for each in run.results("fail", fp32).values())
         assert {"outputs/scalar-update", "outputs/tuple-loss"} <= run.results("pass", fp32).keys()
         assert run.results("fail", fp16).keys() == (set() if stage else {"accumulation/equal-tokens-update"})
         assert "accumulation/equal-tokens-loss" in run.results("pass", fp16)

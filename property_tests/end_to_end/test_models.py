@@ -214,6 +214,7 @@ def test_trainer_5_17_multiplies_robertas_loss_by_the_accumulation_count(isoloss
         found = run.results("fail")[f"accumulation/equal-tokens-{side}"]["counterexample"]
         steps = found["case"]["accumulation_steps"]
         assert steps > 1
+        assert run.results()[f"accumulation/equal-tokens-{side}"]["diagnosis"]["fault"] == "not-divided"
         assert found["observed"] == pytest.approx(steps * found["expected"], rel=1e-4)
 
 

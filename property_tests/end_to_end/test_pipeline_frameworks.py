@@ -47,6 +47,7 @@ def test_deepspeed_casts_and_deadlocks_by_class_name(isoloss, long, environment)
         assert "error" not in run.verdicts()
         failed, hung = pipeline(run, "fail"), pipeline(run, "hang")
         assert failed["class-names"]["counterexample"]["case"]["pipeline"]["class_name"] == "GPT2ModelPipe"
+        assert failed["class-names"]["diagnosis"]["fault"] == "name-dependent"
         assert "waiting" in failed["float-value"]["message"]
         assert hung.keys() == {"class-names-float"}
         assert all(f"Rank {rank} is at" in hung["class-names-float"]["details"] for rank in (0, 1))

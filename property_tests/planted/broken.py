@@ -1,13 +1,18 @@
-"""Subjects that do not get as far as a result."""
+"""Subjects that do not get as far as a result, or that get there badly."""
 
 import os
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 import isoloss
+
+right_loop = isoloss.load(f"{Path(__file__).parents[2]}/examples/right_loop.py:train")
 
 
 def raises(case):
@@ -24,7 +29,17 @@ def segfaults(case):
     os.kill(os.getpid(), signal.SIGSEGV)
 
 
+def dies_on_one_rank(case):
+    if case.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    right_loop(case)
+
+
 def sleeps(case):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    subprocess.Popen(["sh", "-c", "sleep 1000 &"], start_new_session=True)
+    with open("asleep", "a") as file:
+        print("once more", file=file)
     time.sleep(1000)
 
 
@@ -36,13 +51,48 @@ def reports_nothing(case):
     print("so much to say")
 
 
+def reports_too_much(case):
+    right_loop(case)
+    case.report(1.0, case.model())
+
+
+def reports_nonsense(case):
+    case.report("high", case.model())
+
+
 def reports_another_model(case):
     case.report(1.0, torch.nn.Linear(1, 1))
 
 
-WAYS = {
-    way.__name__: way for way in (raises, exits, segfaults, sleeps, deadlocks, reports_nothing, reports_another_model)
-}
+def reads_input(case):
+    input()
+
+
+def floods(case):
+    sys.stdout.write("chatter\n" * 1_000_000)
+    right_loop(case)
+
+
+def is_erratic(case):
+    report = case.report
+    case.report = lambda loss, model: report(loss + 1 + os.urandom(2)[0] + time.time() % 1, model)
+    right_loop(case)
+
+
+def tells_secrets(case):
+    print(dict(os.environ))
+    raise RuntimeError(f"{os.environ['HF_TOKEN']} {os.environ['SOME_PROXY']} {case.options}")
+
+
+def looks_at_its_sockets(case):
+    right_loop(case)
+    links = {os.readlink(file) for file in Path("/proc/self/fd").iterdir() if file.exists()}
+    rows = [line.split() for name in ("tcp", "tcp6") for line in Path("/proc/net", name).read_text().splitlines()]
+    listening = {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in links}
+    assert listening == {"0100007F"}, listening
+
+
+WAYS = {name: way for name, way in list(globals().items()) if getattr(way, "__module__", None) == __name__}
 
 
 def train(case):

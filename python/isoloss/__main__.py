@@ -1,20 +1,39 @@
 """The `isoloss` command: tells the compiled program where this Python and this package are, and becomes it."""
 
+import importlib
 import os
 import signal
 import sys
+from importlib import metadata
 
-from isoloss.native import PACKAGE, native_file
+from isoloss.native import PACKAGE, BuildMismatch, native_file
 
 
 def main() -> int:
-    program = native_file("isoloss")
-    environment = {**os.environ, "ISOLOSS_PYTHON": sys.executable, "ISOLOSS_PACKAGE": str(PACKAGE)}
+    try:
+        program = native_file("isoloss")
+    except BuildMismatch as error:
+        print(f"isoloss: {error}", file=sys.stderr)
+        return 3
+    libraries = os.environ.get("LD_LIBRARY_PATH", "")
+    torch_libraries = str(metadata.distribution("torch").locate_file("torch/lib"))
+    environment = {
+        **os.environ,
+        "ISOLOSS_PYTHON": sys.executable,
+        "ISOLOSS_PACKAGE": str(PACKAGE),
+        # The program puts the user's path back once it is loaded, since its workers may have another torch.
+        "ISOLOSS_USER_LIBRARIES": libraries,
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [torch_libraries, libraries])),
+    }
+    command = [str(program), *sys.argv[1:]]
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        status: int = importlib.import_module("isoloss.cluster.launch").main(command, environment)
+        return status
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that.
     try:
-        os.execve(program, ["isoloss", *sys.argv[1:]], environment)
+        os.execve(program, command, environment)
     except OSError as error:
-        print(f"isoloss: cannot start {program}: {error.strerror}; scripts/run builds it", file=sys.stderr)
+        print(f"isoloss: cannot start {program}: {error.strerror}", file=sys.stderr)
         return 3
 
 

@@ -22,7 +22,7 @@ Sample = dict[str, list[Any]]
 Batch = dict[str, Tensor]
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_ONE_STAGE = {
+_ONE_STAGE: dict[str, Any] = {
     "cuts": [],
     "cargo": None,
     "labels_at": "usual",

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,8 @@ torch.ops.load_library(str(native_file("libisoloss_engine_worker.so")))
 def groups(stages: int, replicas: int) -> tuple[str, ...]:
     """The names of this rank's group along the replicas and of its group along the stages."""
     grid = torch.arange(stages * replicas).view(stages, replicas)
-    return tuple(dist.new_subgroups_by_enumeration(ranks.tolist())[0].group_name for ranks in (grid, grid.T))
+    own: list[Any] = [dist.new_subgroups_by_enumeration(ranks.tolist())[0] for ranks in (grid, grid.T)]
+    return tuple(group.group_name for group in own)
 
 
 @isoloss.subject(

@@ -38,7 +38,7 @@ def train(case: isoloss.Case) -> None:
 
 
 def configure(stage: int, features: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any] | None:
-    own = {name: options.pop(name) for name in ("stage", "config") if name in options}
+    own: dict[str, Any] = {name: options.pop(name) for name in ("stage", "config") if name in options}
     by_dtype = {dtype: deepspeed_options.configure(stage, dtype, (), own) for dtype in ("fp32", "bf16", "fp16")}
     kept = {dtype: changes for dtype, changes in by_dtype.items() if changes}
     if not kept:

@@ -139,6 +139,7 @@ class Bundle:
         tree = ast.parse(piece.text.source)
         for node, bound in _free_names(tree):
             name = node.value if isinstance(node, ast.Attribute) else node
+            assert isinstance(name, ast.Name)
             used = self._resolve(Key(key.module, name.id))
             if used and not used.name:
                 name, used = node, self._resolve(Key(used.module, node.attr))

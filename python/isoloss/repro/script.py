@@ -45,9 +45,14 @@ def _users_sources(subject: Subject) -> str:
     files = {vars(module).get("__file__") or "" for module in list(sys.modules.values()) if inspect.ismodule(module)}
     own = {file for file in files if not file.startswith(installed) and "site-packages" not in file}
     own.add(getattr(inspect.getmodule(subject.loop), "__file__", None) or "")
-    return "\n".join(
+    text = "\n".join(
         Path(file).read_text(errors="replace") for file in sorted(own) if file.endswith(".py") and Path(file).is_file()
     )
+    # A module of ours that they import reads the case for them.
+    for package, names in re.findall(r"^\s*from (isoloss[\w.]*) import (.*)", text, re.MULTILINE):
+        for name in (package, *(f"{package}.{each}" for each in re.findall(r"\w+", names))):
+            text += inspect.getsource(sys.modules[name]) if name in sys.modules and "." in name else ""
+    return text
 
 
 def _literal(name: str, value: Any, source: str) -> str:

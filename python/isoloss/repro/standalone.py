@@ -17,6 +17,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from torch.multiprocessing.spawn import start_processes
 
 from isoloss import hf_model, shards, weights
 from isoloss.errors import SetupError, Unsupported
@@ -66,8 +67,8 @@ class Case(metaclass=_Facts):
             self._values: dict[str, Any] = {}
             self._texts: dict[str, str] = {}
         if self.has_stages:
-            place = divmod(rank, self.replicas)
-            self.pipeline = Pipeline(*place, self.replicas, **self.plan, _count_forward=self._count_forward)
+            stage, replica = divmod(rank, self.replicas)
+            self.pipeline = Pipeline(stage, replica, self.replicas, **self.plan, _count_forward=self._count_forward)
 
     def model(self) -> nn.Module:
         if self._own_model:
@@ -264,9 +265,7 @@ def run_rank(rank: int, folder: str) -> None:
 def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         try:
-            torch.multiprocessing.start_processes(
-                run_rank, (folder,), Case.world_size, start_method="spawn" if Case.on_gpus else "fork"
-            )
+            start_processes(run_rank, (folder,), Case.world_size, start_method="spawn" if Case.on_gpus else "fork")
             ranks = [torch.load(f"{folder}/report-{rank}") for rank in range(Case.world_size)]
         except Exception as error:
             print(f"expected every rank to finish, observed: {error}")

@@ -12,22 +12,23 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
 
-from isoloss.worker import stalls
+from isoloss.worker import lifetime, stalls
 from isoloss.worker.loading import Subject
-from isoloss.worker.tracebacks import clipped
+from isoloss.worker.outcome import Reply, outcome
+from isoloss.worker.seat import Seat, local_seats
 
-Reply = dict[str, Any]
-
-_START_SECONDS = 60.0
+START_SECONDS = 60.0
 _POLL_SECONDS = 0.05
 # How long all remaining ranks must sleep in communication before that counts as a deadlock, and the same once the
 # case is lost anyway because a rank has raised.
 _DEADLOCK_SECONDS = 1.0
 _STRANDED_SECONDS = 0.3
+# Nothing shows what a rank on another machine is waiting for, so this long after one has failed, the others are given up.
+_ELSEWHERE_SECONDS = 3.0
 _MOST_IDLE_RANKS = 16
 
 
@@ -35,23 +36,22 @@ class RunnerGone(Exception):
     pass
 
 
-def _ranks(numbers: list[int]) -> str:
-    return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(map(str, numbers))}"
-
-
 class Group:
-    def __init__(self, subject: Subject, world_size: int, scratch: Path, runner: socket.socket) -> None:
+    """The ranks of a group that lie on this machine, numbered from 0."""
+
+    def __init__(self, subject: Subject, seats: list[Seat], scratch: Path, runner: socket.socket) -> None:
         self.folder = Path(tempfile.mkdtemp(dir=scratch))
         self.runner = runner
         self.pids: list[int] = []
         self.pipes: list[Connection] = []
-        for rank in range(world_size):
+        self.seats = seats
+        for seat in seats:
             ours, theirs = multiprocessing.Pipe()
             pid = os.fork()
             if pid == 0:
                 try:
                     os.close(runner.fileno())
-                    importlib.import_module("isoloss.worker.rank").main(subject, rank, world_size, self.folder, theirs)
+                    importlib.import_module("isoloss.worker.rank").main(subject, seat, self.folder, theirs)
                 except BaseException:
                     traceback.print_exc()
                 finally:
@@ -62,22 +62,25 @@ class Group:
 
     def close(self) -> None:
         for pid in self.pids:
+            lifetime.kill_descendants(pid)
             os.kill(pid, signal.SIGKILL)
         for pid, pipe in zip(self.pids, self.pipes, strict=True):
             os.waitpid(pid, 0)
             pipe.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def run(self, request: Reply) -> tuple[dict[int, Reply], bool]:
+    def run(
+        self, request: Reply, has_failed_elsewhere: Callable[[], bool] | None = None
+    ) -> tuple[dict[int, Reply], bool]:
         shutil.rmtree(self.folder / "case", ignore_errors=True)
         (self.folder / "case").mkdir(exist_ok=True)
         for pipe in self.pipes:
             with contextlib.suppress(OSError):  # A rank that has died is noticed below.
                 pipe.send(request)
-        return self.collect(request["timeout"])
+        return self.collect(request["timeout"], has_failed_elsewhere)
 
     def stack(self, rank: int) -> list[str]:
-        return stalls.stack(self.pids[rank], self.folder, rank)
+        return stalls.stack(self.pids[rank], self.folder, self.seats[rank].rank)
 
     def _death(self, rank: int) -> Reply | None:
         # The rank is left unreaped, so that close() cannot kill a stranger with the same id.
@@ -96,7 +99,9 @@ class Group:
                 return reply
         return self._death(rank)
 
-    def collect(self, timeout: float) -> tuple[dict[int, Reply], bool]:
+    def collect(
+        self, timeout: float, has_failed_elsewhere: Callable[[], bool] | None = None
+    ) -> tuple[dict[int, Reply], bool]:
         """The replies in the order of their coming, and whether the ranks that gave none are deadlocked."""
         replies: dict[int, Reply] = {}
         deadline = time.monotonic() + timeout
@@ -113,6 +118,9 @@ class Group:
                 continue
             if now > deadline:
                 break
+            if has_failed_elsewhere:
+                deadline = min(deadline, now + _ELSEWHERE_SECONDS) if has_failed_elsewhere() else deadline
+                continue
             previous, marks = marks, [stalls.sleep_mark(self.pids[rank]) for rank in waiting]
             is_lost = any(reply["status"] != "ok" for reply in replies.values())
             if None in marks or marks != previous:
@@ -125,36 +133,14 @@ class Group:
         return replies, False
 
 
-def _outcome(group: Group, replies: dict[int, Reply], deadlocked: bool, timeout: float) -> Reply:
-    everyone = range(len(group.pids))
-    waiting = [rank for rank in everyone if rank not in replies]
-    # A death comes first, since it makes the other ranks raise.
-    bad = sorted((rank for rank in replies if replies[rank]["status"] != "ok"), key=lambda r: "died" not in replies[r])
-    if not bad and not waiting:
-        return {"status": "ok", "ranks": [replies[rank]["steps"] for rank in everyone]}
-
-    def where(rank: int) -> str:
-        if rank in replies:
-            return f"Rank {rank} has finished."
-        return clipped("\n".join([f"Rank {rank} is at:", *group.stack(rank)[::-1]]))
-
-    if bad:
-        first = replies[bad[0]]
-        first_rank = min(rank for rank in bad if replies[rank]["message"] == first["message"])
-        message = first["message"]
-        if first["status"] == "failed":
-            message = f"rank {first_rank} {message}" + (f"; that left {_ranks(waiting)} waiting" if waiting else "")
-        is_refusal = len(bad) == len(everyone) and not any("died" in reply for reply in replies.values())
-        return {
-            "status": first["status"],
-            "message": message,
-            "details": "\n".join([replies[first_rank].get("details", ""), *map(where, waiting)]).strip(),
-            "stranded": bool(waiting),
-            "refused": is_refusal,
-        }
-
-    message = f"deadlock: {_ranks(waiting)} will wait for ever" if deadlocked else f"no result within {timeout:g} s"
-    return {"status": "hang", "message": message, "details": "\n".join(map(where, everyone))}
+def preload(subject: Subject, modules: list[str]) -> None:
+    """Frameworks import much of themselves on first use. Doing that here saves every later rank the seconds."""
+    for name in modules:
+        if name.partition(".")[0] in subject.versions and name not in sys.modules:
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+    if modules:
+        gc.freeze()
 
 
 class Groups:
@@ -179,31 +165,22 @@ class Groups:
         if group is None:
             return {"status": "error", "message": f"could not start {world_size} ranks; see the worker's log"}
         replies, deadlocked = group.run(request)
-        outcome = _outcome(group, replies, deadlocked, request["timeout"])
-        if outcome["status"] == "ok" and not any(reply["spent"] for reply in replies.values()):
+        result = outcome(world_size, replies, group.stack, deadlocked, request["timeout"])
+        if result["status"] == "ok" and not any(reply["spent"] for reply in replies.values()):
             self.groups[world_size] = group
         else:
             group.close()
-        self._preload(replies.get(0, {}).get("imported", []))
-        return outcome
+        preload(self.subject, replies.get(0, {}).get("imported", []))
+        return result
 
     def _start(self, world_size: int) -> Group | None:
         if self.subject.models and (
             model := importlib.import_module("isoloss.models.prepared").find(self.subject.models)
         ):
             model.builder()  # Its class is imported here once, and not in each rank.
-        group = Group(self.subject, world_size, self.scratch, self.runner)
-        replies, _ = group.collect(_START_SECONDS)
+        group = Group(self.subject, local_seats(world_size), self.scratch, self.runner)
+        replies, _ = group.collect(START_SECONDS)
         if [reply["status"] for reply in replies.values()] == ["ok"] * world_size:
             return group
         group.close()
         return None
-
-    def _preload(self, modules: list[str]) -> None:
-        """Frameworks import much of themselves on first use. Doing that here saves every later rank the seconds."""
-        for name in modules:
-            if name.partition(".")[0] in self.subject.versions and name not in sys.modules:
-                with contextlib.suppress(Exception):
-                    importlib.import_module(name)
-        if modules:
-            gc.freeze()

@@ -16,6 +16,7 @@ from isoloss import files
 from isoloss.adapters import ADAPTERS, Adapter
 from isoloss.declaration import Declaration, Loop, declarations_of
 from isoloss.errors import UsageError
+from isoloss.native import BuildMismatch
 from isoloss.worker.tracebacks import one_line, subject_traceback
 
 # Reported for a user's loop that imports them.
@@ -39,14 +40,23 @@ class Subject:
     is_adapter: bool
     models: dict[str, Any] | None  # where the user's own models are, under --model
     device: str = "cpu"
+    is_loss: bool = False  # `loop` is a loss function
+    default_world: int | None = None
 
     def description(self) -> dict[str, Any]:
         private = ("options", "configure", "notes")
         variants = [
-            {key: value for key, value in vars(each).items() if key not in private} for each in self.variants.values()
+            {key: value for key, value in vars(each).items() if key not in private}
+            | {"default_world": self.default_world}
+            for each in self.variants.values()
         ]
         notes = dict.fromkeys(note for each in self.variants.values() for note in each.notes)
-        return {"versions": self.versions, "notes": list(notes), "variants": variants}
+        of_loss = _losses().description(self.name, self.loop) if self.is_loss else {}
+        return {"versions": self.versions, "notes": list(notes), "variants": variants, **of_loss}
+
+
+def _losses() -> Any:
+    return importlib.import_module("isoloss.losses.subject")
 
 
 def _versions(packages: Iterable[str]) -> dict[str, str]:
@@ -152,7 +162,20 @@ def _configured(declaration: Declaration, options: dict[str, Any]) -> Declaratio
     return None if changes is None else dataclasses.replace(declaration, **changes)
 
 
+def _import_loss(name: str) -> Subject:
+    _require(["torch"])
+    try:
+        function = _losses().find(name)
+    except BuildMismatch as error:
+        raise LoadError("error", str(error)) from None
+    importlib.import_module("isoloss.worker.rank")
+    versions = _versions(each for each in _FRAMEWORKS if each in sys.modules)
+    return Subject(name, None, function, {"": Declaration()}, versions, is_adapter=False, models=None, is_loss=True)
+
+
 def _import(request: dict[str, Any]) -> Subject:
+    if request.get("loss"):
+        return _import_loss(request["subject"])
     name, options = request["subject"], _parse_options(request.get("options", []))
     loop, adapter = _find(name, options)
     declarations = declarations_of(loop)
@@ -177,11 +200,13 @@ def _import(request: dict[str, Any]) -> Subject:
     )
 
 
-def _on_gpus(subject: Subject, max_world: int) -> Subject:
+def _on_gpus(subject: Subject, max_world: int, is_local: bool) -> Subject:
     # This counts through NVML. Starting CUDA here would make it unusable in the forked ranks.
     gpus = importlib.import_module("torch.cuda").device_count()
     if gpus == 0:
         raise LoadError("error", "--device cuda: torch sees no GPU; leave the flag out to check on the CPU")
+    if not is_local:
+        return dataclasses.replace(subject, device="cuda")
     if max_world > gpus:
         raise LoadError("usage", f"--max-world {max_world}: NCCL needs a GPU for each rank, and there are {gpus}")
     variants = {
@@ -191,12 +216,12 @@ def _on_gpus(subject: Subject, max_world: int) -> Subject:
     return dataclasses.replace(subject, variants=variants, device="cuda")
 
 
-def load(request: dict[str, Any]) -> Subject:
+def load(request: dict[str, Any], is_local: bool) -> Subject:
     gc.disable()
     try:
         if request["device"] == "cuda":
             os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-            return _on_gpus(_import(request), request["max_world"])
+            return _on_gpus(_import(request), request["max_world"], is_local)
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         return _import(request)
     except LoadError:

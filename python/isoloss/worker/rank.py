@@ -1,15 +1,16 @@
 """The life of one forked rank: join the group, then run cases until told to stop."""
 
 import contextlib
-import ctypes
 import datetime
 import faulthandler
+import functools
+import importlib
 import inspect
 import os
 import random
-import signal
 import sys
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -18,20 +19,24 @@ import torch
 import torch.distributed as dist
 
 from isoloss.case import Case
+from isoloss.cluster.board import Cluster
 from isoloss.errors import SetupError, Unsupported
+from isoloss.worker.lifetime import die_with_parent
 from isoloss.worker.loading import Subject
+from isoloss.worker.seat import Seat
 from isoloss.worker.stalls import STACK_SIGNAL, stack_file
 from isoloss.worker.tracebacks import one_line, subject_traceback
 
-_PR_SET_PDEATHSIG = 1
 # Some frameworks leak groups, with their sockets and threads, in every case.
 _MOST_DESCRIPTORS = 400
 _MOST_THREADS = 48
 _MOST_CASES = 1000
 
 
-def _join(rank: int, world_size: int, folder: Path, device: str) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def _join(seat: Seat, folder: Path, device: str) -> str:
+    """Returns this rank's device."""
+    rank, world_size = seat.rank, seat.world_size
+    die_with_parent()
     # With more ranks than cores, Gloo's polling thread would preempt the holder of a lock and then spin on that lock.
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -39,25 +44,28 @@ def _join(rank: int, world_size: int, folder: Path, device: str) -> None:
     faulthandler.register(STACK_SIGNAL, os.open(stack_file(folder, rank), os.O_WRONLY | os.O_CREAT), all_threads=False)
     os.environ.update(
         RANK=str(rank),
-        LOCAL_RANK=str(rank),
+        LOCAL_RANK=str(seat.local_rank),
         WORLD_SIZE=str(world_size),
-        LOCAL_WORLD_SIZE=str(world_size),
-        # Frameworks look for these, though nothing listens there: the ranks meet through a file.
+        LOCAL_WORLD_SIZE=str(seat.local_world_size),
+        # Frameworks look for these, though nothing listens there: the group is ready before they start.
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT="0",
     )
     torch.set_num_threads(1)
     if device == "cuda":
-        torch.cuda.set_device(rank)
+        torch.cuda.set_device(seat.local_rank)
         # TF32 has fewer digits than the fp32 that the tolerances assume.
         torch.backends.cudnn.allow_tf32 = False
+    cluster = Cluster.from_environment()
+    meeting = {"store": cluster.store(f"{seat.meeting}/")} if cluster else {"init_method": f"file://{folder}/store"}
     dist.init_process_group(
         "nccl" if device == "cuda" else "gloo",
-        init_method=f"file://{folder}/store",
         rank=rank,
         world_size=world_size,
         timeout=datetime.timedelta(days=30),
+        **meeting,
     )
+    return f"cuda:{seat.local_rank}" if device == "cuda" else "cpu"
 
 
 def _is_setup_problem(error: BaseException, subject: Subject) -> bool:
@@ -69,15 +77,23 @@ def _is_setup_problem(error: BaseException, subject: Subject) -> bool:
     return subject.is_adapter and is_misuse and raised_in == inspect.getsourcefile(subject.loop)
 
 
-def _run(subject: Subject, request: dict[str, Any], rank: int, folder: Path) -> dict[str, Any]:
-    device = f"cuda:{rank}" if subject.device == "cuda" else "cpu"
+def _steps(subject: Subject, request: dict[str, Any], rank: int, folder: Path, device: str) -> Callable[[], Any]:
+    """What runs the subject and gives its steps."""
+    if subject.is_loss:
+        return functools.partial(
+            importlib.import_module("isoloss.losses.subject").run, subject.loop, request, rank, device
+        )
     case = Case(
         request | {"models": subject.models}, subject.variants[request["variant"]], rank, folder / "case", device
     )
+    return lambda: (subject.loop(case), case._reported)[1]
+
+
+def _run(subject: Subject, steps: Callable[[], Any]) -> dict[str, Any]:
     random.seed(0)
     torch.default_generator.manual_seed(0)
     try:
-        subject.loop(case)
+        return {"status": "ok", "steps": steps()}
     except Unsupported as reason:
         return {"status": "unsupported", "message": str(reason)}
     except BaseException as error:
@@ -87,15 +103,14 @@ def _run(subject: Subject, request: dict[str, Any], rank: int, folder: Path) -> 
         versions = ", ".join(f"{package} {version}" for package, version in subject.versions.items())
         message = str(error) if isinstance(error, SetupError) else f"{one_line(error)} (with {versions})"
         return {"status": "error", "message": message, "details": details}
-    return {"status": "ok", "steps": case._reported}
 
 
-def main(subject: Subject, rank: int, world_size: int, folder: Path, supervisor: Connection) -> None:
+def main(subject: Subject, seat: Seat, folder: Path, supervisor: Connection) -> None:
     inherited = set(sys.modules)
-    _join(rank, world_size, folder, subject.device)
+    device = _join(seat, folder, subject.device)
     supervisor.send({"status": "ok"})
     for number in range(1, _MOST_CASES + 1):
-        reply = _run(subject, supervisor.recv(), rank, folder)
+        reply = _run(subject, _steps(subject, supervisor.recv(), seat.rank, folder, device))
         is_leaking = len(os.listdir("/proc/self/fd")) > _MOST_DESCRIPTORS
         is_leaking |= len(os.listdir("/proc/self/task")) > _MOST_THREADS
         reply["spent"] = number == _MOST_CASES or is_leaking or not dist.is_initialized()

@@ -11,16 +11,18 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from isoloss.worker import loading
+from isoloss.cluster.board import Cluster, NodeLost
+from isoloss.worker import lifetime, loading
 from isoloss.worker.group import Groups, RunnerGone
+from isoloss.worker.outcome import Reply
 
 PROTOCOL = 1
 
 
-def _prepare_environment(scratch: Path) -> None:
-    # A launcher's variables describe some other job.
+def _prepare_environment(scratch: Path, is_local: bool) -> None:
+    # A launcher's variables describe some other job, or another group than those of the cases.
     for name in list(os.environ):
-        if name.startswith(("TORCHELASTIC_", "ACCELERATE_", "SLURM_", "OMPI_", "PMI_")):
+        if name.startswith(("TORCHELASTIC_", "ACCELERATE_", "SLURM_", "OMPI_", "PMI_", "GROUP_", "ROLE_")):
             del os.environ[name]
     os.environ.update(
         # One thread a rank: the ranks share the cores, and a thread pool would not survive the fork.
@@ -28,15 +30,18 @@ def _prepare_environment(scratch: Path) -> None:
         MKL_NUM_THREADS="1",
         OPENBLAS_NUM_THREADS="1",
         TOKENIZERS_PARALLELISM="false",
-        GLOO_SOCKET_IFNAME="lo",
-        NCCL_SOCKET_IFNAME="lo",
         TMPDIR=str(scratch),
     )
+    if is_local:
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
 
 
-def _repro(subject: loading.Subject, request: dict[str, Any]) -> dict[str, Any]:
+def _repro(subject: loading.Subject, request: Reply) -> Reply:
+    if subject.is_loss:
+        text = importlib.import_module("isoloss.losses.subject").script(subject.name, subject.device, request)
+        return {"status": "ok", "script": text}
     script = importlib.import_module("isoloss.repro.script")
     try:
         return {"status": "ok", "script": script.script_for(subject, request)}
@@ -47,46 +52,67 @@ def _repro(subject: loading.Subject, request: dict[str, Any]) -> dict[str, Any]:
         return {"status": "error", "message": repr(error)}
 
 
-def _answer_requests(runner: socket.socket, scratch: Path) -> None:
-    groups: Groups | None = None
-    for line in runner.makefile("rb"):
-        request = json.loads(line)
-        reply: dict[str, Any]
-        try:
-            if request["protocol"] != PROTOCOL:
-                raise loading.LoadError("error", f"the runner speaks protocol {request['protocol']}, not {PROTOCOL}")
-            if request["op"] == "list":
-                reply = {"status": "ok", "subjects": loading.catalogue()}
-            elif request["op"] == "load":
-                subject = loading.load(request)
-                groups = Groups(subject, scratch, runner)
-                reply = {"status": "ok", **subject.description()}
-            elif request["op"] == "repro":
-                assert groups is not None
-                reply = _repro(groups.subject, request)
-            else:
-                assert groups is not None
-                reply = groups.run(request)
-        except loading.LoadError as error:
-            reply = {"status": error.status, "message": error.message, "details": error.details}
-        # Lone surrogates, which a subject's messages may hold, are not valid JSON text.
-        runner.sendall(json.dumps({"protocol": PROTOCOL, **reply}, ensure_ascii=False).encode(errors="replace") + b"\n")
+class _Worker:
+    def __init__(self) -> None:
+        self.runner = socket.socket(fileno=int(os.environ.pop("ISOLOSS_FD")))
+        self.runner.set_inheritable(False)
+        self.scratch = Path(os.environ.pop("ISOLOSS_SCRATCH"))
+        self.cluster = Cluster.from_environment()
+        self.groups: Any = None
+
+    def leave(self) -> None:
+        """A runner that is alive ends its workers itself, so this one has been killed and nobody else will tidy up."""
+        lifetime.kill_descendants(os.getpid())
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    def load(self, request: Reply) -> loading.Subject:
+        with lifetime.watching(self.runner, self.leave):
+            return loading.load(request, is_local=self.cluster is None)
+
+    def answer(self, request: Reply) -> Reply:
+        if request["protocol"] != PROTOCOL:
+            raise loading.LoadError("error", f"the runner speaks protocol {request['protocol']}, not {PROTOCOL}")
+        if request["op"] == "list":
+            return {"status": "ok", "subjects": loading.catalogue()}
+        if request["op"] == "repro":
+            return _repro(self.groups.subject, request)
+        if request["op"] == "run":
+            reply: Reply = self.groups.run(request)
+            return reply
+        if self.cluster is None:
+            self.groups = Groups(self.load(request), self.scratch, self.runner)
+        else:
+            across = importlib.import_module("isoloss.cluster.groups")
+            if request["op"] == "follow":
+                across.follow(self.cluster, request["session"], self.scratch, self.runner, self.load)
+            self.groups = across.ClusterGroups(self.cluster, request, self.scratch, self.runner, self.load)
+        return {"status": "ok", **self.groups.subject.description()}
+
+    def answer_all(self) -> None:
+        for line in self.runner.makefile("rb"):
+            try:
+                reply = self.answer(json.loads(line))
+            except loading.LoadError as error:
+                reply = {"status": error.status, "message": error.message, "details": error.details}
+            except NodeLost as error:
+                reply = {"status": "lost", "message": str(error)}
+            # Lone surrogates, which a subject's messages may hold, are not valid JSON text.
+            text = json.dumps({"protocol": PROTOCOL, **reply}, ensure_ascii=False)
+            self.runner.sendall(text.encode(errors="replace") + b"\n")
 
 
 def serve() -> None:
-    runner = socket.socket(fileno=int(os.environ.pop("ISOLOSS_FD")))
-    runner.set_inheritable(False)
-    scratch = Path(os.environ.pop("ISOLOSS_SCRATCH"))
-    _prepare_environment(scratch)
+    worker = _Worker()
+    _prepare_environment(worker.scratch, is_local=worker.cluster is None)
+    lifetime.adopt_orphans()
     try:
-        _answer_requests(runner, scratch)
+        worker.answer_all()
     except (RunnerGone, ConnectionError):
         pass
     except Exception:
         traceback.print_exc()
+        lifetime.kill_descendants(os.getpid())
+        shutil.rmtree(worker.scratch, ignore_errors=True)
         os._exit(1)
-    # A runner that is alive ends its workers itself, so this one has been killed and nobody else will tidy up.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    os.killpg(os.getpid(), signal.SIGTERM)
-    shutil.rmtree(scratch, ignore_errors=True)
-    os.killpg(os.getpid(), signal.SIGKILL)
+    worker.leave()

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "isoloss/conformance/kernel/loss_case.h"
+#include "isoloss/conformance/runner.h"
+#include "outputs.h"
+
+namespace isoloss::cli {
+
+// A counterexample from a report, and whose it is.
+struct Replayed {
+  std::string subject;
+  std::string variant;
+  std::string model;
+  conformance::Counterexample counterexample;
+};
+
+struct ReplayedLoss {
+  std::string subject;
+  std::string property;
+  conformance::LossCase c;
+};
+
+// What the commands that run something are asked to do.
+struct Arguments {
+  std::vector<std::string> command;  // as it was typed
+  std::vector<std::string> subjects;
+  std::vector<std::string> losses;  // for the kernel suite
+  conformance::Settings settings;
+  std::vector<std::string> variants;  // the main ones if empty
+  std::string python;
+  std::string device = "cpu";
+  std::vector<std::string> options;
+  std::string model;
+  bool real_weights = false;
+  bool trust_remote_code = false;
+  Outputs outputs;
+  std::string known_failures;
+  bool update_known_failures = false;
+  std::string out;  // empty for the default, which is written only when something is wrong
+  bool verbose = false;
+  bool dry_run = false;
+  // In the place of drawn cases.
+  std::vector<Replayed> replayed;
+  std::vector<ReplayedLoss> replayed_losses;
+};
+
+}  // namespace isoloss::cli

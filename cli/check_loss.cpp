@@ -1,0 +1,60 @@
+#include "check_loss.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "isoloss/conformance/interruption.h"
+#include "isoloss/conformance/kernel/loss_runner.h"
+#include "python.h"
+#include "subjects.h"
+
+namespace isoloss::cli {
+namespace {
+
+using conformance::LossProperty;
+using reports::Result;
+
+void run_properties(Run& run, const std::string& name, conformance::LossFunction& function,
+                    std::vector<Result>& results) {
+  const Arguments& arguments = run.arguments;
+  for (const LossProperty* property : conformance::selected_loss_properties(arguments.settings)) {
+    run.progress.show("checking " + name, property->name);
+    if (arguments.replayed_losses.empty()) results.push_back(check_loss(function, *property, arguments.settings));
+    for (const ReplayedLoss& each : arguments.replayed_losses) {
+      if (each.subject == name && each.property == property->name) {
+        results.push_back(replay_loss(function, *property, each.c));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void check_loss(Run& run, const std::string& name) {
+  const Arguments& arguments = run.arguments;
+  conformance::Worker worker(python_worker(arguments.python),
+                             {.subject = name, .device = arguments.device, .is_loss = true});
+  reports::SubjectInfo info{.name = name};
+  std::vector<Result> results;
+  try {
+    run.progress.show_briefly("loading " + name);
+    conformance::LossFunction function(worker, arguments.settings.timeout);
+    info.versions = function.loaded().versions;
+    run.print(reports::subject_text(info, run.style));
+    run_properties(run, name, function, results);
+    run.print(reports::verdicts_text(results, {.colour = run.style.colour, .verbose = true}));
+  } catch (const conformance::LoadError& error) {
+    complain_of(name, error, run.progress);
+    for (const LossProperty* property : conformance::selected_loss_properties(arguments.settings)) {
+      results.push_back({.property = property->name, .message = error.what(), .details = error.details});
+    }
+  } catch (const conformance::Interrupted&) {
+    run.add(info, results, worker.log());
+    throw;
+  }
+  worker.stop();
+  run.add(info, results, worker.log());
+}
+
+}  // namespace isoloss::cli

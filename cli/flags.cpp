@@ -1,0 +1,174 @@
+#include "flags.h"
+
+#include <fmt/format.h>
+
+#include <charconv>
+#include <map>
+
+#include "config.h"
+#include "isoloss/reports/input.h"
+#include "usage_error.h"
+
+namespace isoloss::cli {
+namespace {
+
+using conformance::Reduction;
+using conformance::Seconds;
+
+// CLI11's own conversions take "-1" for a huge unsigned number, "010" for 8, and "nan" for being within any range.
+template <typename T>
+CLI::Option* add_number(CLI::App& app, const std::string& flag, T low, T high, const std::function<void(T)>& store,
+                        const std::string& help) {
+  const auto parse = [=](const std::string& text) {
+    T value{};
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (error != std::errc() || end != text.data() + text.size() || !(low <= value && value <= high)) {
+      throw UsageError(fmt::format("{}: give a {}number from {} to {}, not '{}'", flag,
+                                   std::is_integral_v<T> ? "whole " : "", low, high, text));
+    }
+    store(value);
+  };
+  return app.add_option_function<std::string>(flag, parse, help)->type_name("N");
+}
+
+void add_repeated(CLI::App& app, const char* flag, const char* type, std::vector<std::string>& values,
+                  const std::string& help) {
+  app.add_option(flag, values, help + "; may be repeated")->type_name(type)->allow_extra_args(false);
+}
+
+void add_device(CLI::App& app, Arguments& arguments) {
+  app.add_option("--device", arguments.device, "Run on the CPU, with Gloo, or on GPUs, with NCCL")
+      ->check(CLI::IsMember({"cpu", "cuda"}));
+}
+
+// Of every command that runs cases.
+void add_run_flags(CLI::App& app, Arguments& arguments) {
+  conformance::Settings& settings = arguments.settings;
+  add_number<double>(
+      app, "--timeout", 0.001, 1e6, [&](double limit) { settings.timeout = Seconds(limit); },
+      fmt::format("Time limit for one case (default: {:g})", settings.timeout.count()))
+      ->type_name("SECONDS");
+  add_python_flag(app, arguments);
+  add_output_flags(app, arguments.outputs);
+  app.add_option("--known-failures", arguments.known_failures, "Expect the failures that this file lists")
+      ->type_name("FILE");
+  app.add_flag("--update-known-failures", arguments.update_known_failures, "Make that file agree with this run");
+  app.add_option("--out", arguments.out, "Folder for repro scripts and worker logs (default: isoloss-out)")
+      ->type_name("DIR");
+  app.add_flag("-v,--verbose", arguments.verbose, "Print a line for each property");
+}
+
+// Of those that also draw them.
+void add_drawing_flags(CLI::App& app, Arguments& arguments) {
+  conformance::Settings& settings = arguments.settings;
+  add_repeated(app, "--property", "PATTERN", settings.properties,
+               "Judge only properties that match, such as 'world/*-loss'");
+  add_number<uint64_t>(
+      app, "--seed", 0, UINT64_MAX, [&](uint64_t seed) { settings.seed = seed; },
+      fmt::format("Seed of the cases (default: {})", settings.seed));
+  add_number<int>(
+      app, "--cases", 1, 100'000'000, [&](int cases) { settings.cases = cases; },
+      "Cases drawn for each property (default: 6, or fewer for a slow subject)");
+  add_number<double>(
+      app, "--shrink-time", 0, 1e6, [&](double limit) { settings.shrink_time = Seconds(limit); },
+      fmt::format("Time for shrinking one failure (default: {:g})", settings.shrink_time.count()))
+      ->type_name("SECONDS");
+  add_device(app, arguments);
+  app.add_flag("--dry-run", arguments.dry_run, "Print the selected properties, and run nothing");
+  add_run_flags(app, arguments);
+}
+
+CLI::Option* option_for(CLI::App& check, const std::string& key) {
+  static const std::map<std::string, std::string> kPlurals{{"subjects", "subject"},
+                                                           {"suites", "--suite"},
+                                                           {"properties", "--property"},
+                                                           {"variants", "--variant"},
+                                                           {"options", "--option"}};
+  // A checkout must not be able to ask for these.
+  if (key == "trust-remote-code" || key == "update-known-failures" || key == "dry-run" || key == "help") return nullptr;
+  return check.get_option_no_throw(kPlurals.contains(key) ? kPlurals.at(key) : "--" + key);
+}
+
+}  // namespace
+
+void add_python_flag(CLI::App& app, Arguments& arguments) {
+  app.add_option("--python", arguments.python, "Interpreter or environment folder that has the framework")
+      ->type_name("PATH");
+}
+
+void add_output_flags(CLI::App& app, Outputs& outputs) {
+  app.add_option("--json", outputs.json, "Write the report to this file")->type_name("FILE");
+  app.add_option("--junit", outputs.junit, "Write it as JUnit XML")->type_name("FILE");
+  app.add_option("--html", outputs.html, "Write it as one web page")->type_name("FILE");
+  app.add_option("--markdown", outputs.markdown, "Write a summary in Markdown")->type_name("FILE");
+}
+
+void add_replay_flags(CLI::App& app, Arguments& arguments) {
+  app.add_flag("--trust-remote-code", arguments.trust_remote_code, "Run the code in the model's repository");
+  add_run_flags(app, arguments);
+}
+
+void add_check_loss_flags(CLI::App& app, Arguments& arguments) {
+  app.add_option("function", arguments.losses,
+                 "FILE.py:FUNCTION, torch, or one of our ops: cross_entropy (the default), cross_entropy_and_grad or "
+                 "vocab_parallel_cross_entropy");
+  add_drawing_flags(app, arguments);
+}
+
+void add_check_flags(CLI::App& app, Arguments& arguments) {
+  conformance::Settings& settings = arguments.settings;
+  app.add_option("subject", arguments.subjects, "A name from `isoloss list`, or FILE.py:FUNCTION (default: engine)");
+  add_repeated(app, "--suite", "NAME", settings.suites, "Run only this suite");
+  add_repeated(app, "--variant", "NAME", arguments.variants, "Run only this variant of the subject");
+  add_repeated(app, "--option", "KEY=VALUE", arguments.options, "A setting of the subject, such as stage=2");
+  add_number<int>(
+      app, "--max-world", 1, 256, [&](int size) { settings.max_world = size; },
+      "Largest world size (default: 4 processes, 8 threads, or torchrun's)");
+  const auto set_reduction = [&](const std::string& name) {
+    if (name != "token-mean" && name != "batch-mean") {
+      throw UsageError(fmt::format("--reduction: give token-mean or batch-mean, not '{}'", name));
+    }
+    settings.reduction = name == "token-mean" ? Reduction::kTokenMean : Reduction::kBatchMean;
+  };
+  app.add_option_function<std::string>("--reduction", set_reduction,
+                                       "Judge by this rule, whatever the subject declares")
+      ->type_name("token-mean|batch-mean");
+  app.add_option("--model", arguments.model,
+                 "Your own model: a Hugging Face class, hub id or folder, FILE.py:FUNCTION, or all")
+      ->type_name("NAME");
+  app.add_flag("--real-weights", arguments.real_weights,
+               "Load the model whole, with its weights, and do not shrink it");
+  app.add_flag("--trust-remote-code", arguments.trust_remote_code, "Run the code in the model's repository");
+  add_drawing_flags(app, arguments);
+}
+
+void add_bench_flags(CLI::App& app, Arguments& arguments, BenchArguments& bench) {
+  app.add_option("--size", bench.size, "quick takes small shapes; full adds the head of a large model (default: usual)")
+      ->check(CLI::IsMember({"quick", "usual", "full"}));
+  app.add_option("--only", bench.only, "Measure only the workloads whose names hold this pattern")
+      ->type_name("PATTERN");
+  add_number<int>(
+      app, "--threads", 1, 4096, [&](int threads) { bench.threads = threads; },
+      "For all contenders (default: torch's)");
+  add_device(app, arguments);
+  add_output_flags(app, arguments.outputs);
+}
+
+void apply_settings(CLI::App& check) {
+  for (const Setting& setting : read_settings("pyproject.toml")) {
+    CLI::Option* const option = option_for(check, setting.key);
+    const auto refuse = [&](const std::string& problem) {
+      throw reports::InputError(fmt::format("{}: [tool.isoloss] {}", setting.place, problem));
+    };
+    if (option == nullptr)
+      refuse(fmt::format("has no setting '{}'; it takes the flags of `isoloss check`", setting.key));
+    if (option->count() > 0 || setting.values.empty()) continue;
+    try {
+      option->add_result(setting.values)->run_callback();
+    } catch (const std::runtime_error& error) {
+      refuse(error.what());
+    }
+  }
+}
+
+}  // namespace isoloss::cli

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include "arguments.h"
+#include "bench.h"
+
+// The flags of each command, bound to what they fill in.
+namespace isoloss::cli {
+
+void add_python_flag(CLI::App& app, Arguments& arguments);
+void add_output_flags(CLI::App& app, Outputs& outputs);
+void add_replay_flags(CLI::App& app, Arguments& arguments);
+void add_check_loss_flags(CLI::App& app, Arguments& arguments);
+void add_check_flags(CLI::App& app, Arguments& arguments);
+void add_bench_flags(CLI::App& app, Arguments& arguments, BenchArguments& bench);
+
+// Gives `check` the settings of ./pyproject.toml, where its command line is silent.
+void apply_settings(CLI::App& check);
+
+}  // namespace isoloss::cli

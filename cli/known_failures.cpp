@@ -1,0 +1,102 @@
+#include "known_failures.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "isoloss/conformance/diagnosis/catalogue.h"
+#include "isoloss/conformance/kernel/loss_runner.h"
+#include "isoloss/reports/files.h"
+#include "isoloss/reports/input.h"
+#include "isoloss/reports/words.h"
+#include "subjects.h"
+#include "usage_error.h"
+
+namespace isoloss::cli {
+namespace {
+
+using reports::KnownFailure;
+using reports::matches;
+
+constexpr size_t kMostMebibytes = 8;
+
+bool is_a_subject(const std::string& pattern, const std::string& python) {
+  std::error_code ignored;
+  if (std::filesystem::is_regular_file(pattern.substr(0, pattern.rfind(':')), ignored)) return true;
+  return std::ranges::any_of(catalogue(python), [&](const auto& entry) { return matches(pattern, entry.name); });
+}
+
+}  // namespace
+
+KnownFailuresFile::KnownFailuresFile(const Arguments& arguments) : arguments_(arguments) {
+  const std::string& file = arguments.known_failures;
+  if (arguments.update_known_failures) {
+    if (file.empty()) throw UsageError("--update-known-failures: name the file with --known-failures");
+    check_writable("--known-failures", file);
+  }
+  if (file.empty() || (arguments.update_known_failures && !std::filesystem::exists(file))) return;
+  text_ = reports::read_text(file, kMostMebibytes);
+  entries_ = reports::parse_known_failures(text_, file);
+  for (const KnownFailure& entry : entries_) {
+    for (const std::string& id : entry.faults) {
+      if (id == reports::kUnnamed || std::ranges::count(conformance::all_faults(), id, &conformance::Fault::id) > 0)
+        continue;
+      throw reports::InputError(
+          fmt::format("{}: line {}: there is no fault '{}'; `isoloss list` has the ids", file, entry.line, id));
+    }
+  }
+}
+
+// One file may serve several runs, each of a few subjects or suites. An entry for something that exists is left to the
+// run that has all of it; one for something that does not is stale in every run.
+bool KnownFailuresFile::is_left_out(const KnownFailure& entry, const reports::Report& report) const {
+  std::vector<std::string> properties;
+  for (const auto* property : conformance::selected_properties({})) properties.push_back(property->name);
+  for (const auto* property : conformance::selected_loss_properties({})) properties.push_back(property->name);
+  std::erase_if(properties, [&](const std::string& name) { return !matches(entry.property, name); });
+  if (properties.empty()) return false;
+  if (!arguments_.replayed.empty() || !arguments_.replayed_losses.empty()) return true;
+
+  const auto ran = [&](const std::string& pattern, std::string reports::Result::* field) {
+    return std::ranges::any_of(report.results, [&](const reports::Result& result) {
+      return matches(entry.subject, result.subject) && matches(pattern, result.*field);
+    });
+  };
+  if (!ran(entry.subject, &reports::Result::subject)) {
+    return entry.property.starts_with("kernel/") || is_a_subject(entry.subject, arguments_.python);
+  }
+  const bool is_loss = ran("kernel/*", &reports::Result::property);
+  const auto is_skipped = [&](const std::string& name) {
+    return name.starts_with("kernel/") == is_loss && !ran(name, &reports::Result::property);
+  };
+  const bool has_variants = ran("?*", &reports::Result::variant);
+  return std::ranges::any_of(properties, is_skipped) || !ran(entry.model, &reports::Result::model) ||
+         (has_variants && !ran(entry.variant, &reports::Result::variant)) ||
+         (entry.variant.find('*') != std::string::npos && !arguments_.variants.empty());
+}
+
+std::string KnownFailuresFile::apply(reports::Report& report) const {
+  const std::string& file = arguments_.known_failures;
+  if (file.empty()) return "";
+  const auto left_out = [&](const KnownFailure& entry) { return is_left_out(entry, report); };
+  const std::vector<reports::StaleEntry> stale = reports::apply_known_failures(entries_, report, left_out);
+  const size_t unknown = std::ranges::count_if(
+      report.results, [](const reports::Result& result) { return is_finding(result.verdict) && !result.known; });
+
+  if (arguments_.update_known_failures && !report.partial) {
+    const std::string text = reports::updated_known_failures(text_, stale, report);
+    reports::write_file(file, text);
+    reports::apply_known_failures(reports::parse_known_failures(text, file), report, [](const auto&) { return true; });
+    return fmt::format("Updated {}: {} added, {} removed.\n", file, unknown, stale.size());
+  }
+  std::string text;
+  for (const reports::StaleEntry& entry : stale) {
+    text += "STALE " + report.stale_known_failures.emplace_back(file + ": " + entry.message) + "\n";
+  }
+  if ((stale.empty() && unknown == 0) || arguments_.update_known_failures) return text;
+  return text + fmt::format("To make {} agree with this run:\n  {} --update-known-failures\n", file,
+                            reports::shell_command(arguments_.command));
+}
+
+}  // namespace isoloss::cli

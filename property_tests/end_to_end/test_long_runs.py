@@ -1,0 +1,28 @@
+import json
+
+WATCHED = """
+import json, os, re, pathlib, isoloss
+right_loop = isoloss.load("{root}/examples/right_loop.py:train")
+
+def status(pid, field):
+    return int(re.search(field + r":\\s*(\\d+)", pathlib.Path(f"/proc/{{pid}}/status").read_text())[1])
+
+def train(case):
+    right_loop(case)
+    pids = [os.getpid(), os.getppid(), status(os.getppid(), "PPid")]
+    with open("usage", "a") as file:
+        print(json.dumps([[status(pid, "VmRSS"), len(os.listdir(f"/proc/{{pid}}/fd"))] for pid in pids]), file=file)
+"""
+
+
+def test_memory_and_descriptors_of_rank_worker_and_runner_stay_flat(isoloss, root, tmp_path):
+    (tmp_path / "loop.py").write_text(WATCHED.format(root=root))
+    assert (
+        isoloss("check", "loop.py:train", "--property", "*/uneven-tokens-*", "--max-world", 1, "--cases", 120).status
+        == 0
+    )
+    usage = [json.loads(line) for line in (tmp_path / "usage").read_text().splitlines()]
+    assert len(usage) == 120
+    for (memory, descriptors), (later_memory, later_descriptors) in zip(usage[len(usage) // 4], usage[-1], strict=True):
+        assert later_memory < memory + 16_000  # KiB
+        assert later_descriptors == descriptors

@@ -1,0 +1,120 @@
+"""isoloss as its users get it: outside the checkout, in environments of their own."""
+
+import os
+import shutil
+import subprocess
+import sys
+import xml.etree.ElementTree as ET
+from importlib import metadata
+
+import pytest
+
+TORCH = f"torch=={metadata.version('torch')}"
+FEW = ["--property", "accumulation/*-tokens-loss", "--cases", "1", "--shrink-time", "0"]
+USE_OPS = "import torch, isoloss.ops as o; print(o.cross_entropy(torch.zeros(1, 2), torch.zeros(1).long()).item())"
+
+
+def run(*command, cwd=None, status=0, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
+    done = subprocess.run([*map(str, command)], cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout + done.stderr
+
+
+@pytest.fixture(scope="module")
+def uv(root):
+    """With pip's index, and the cache that already holds torch."""
+    return lambda *arguments, **more: run(
+        "bash", "-c", 'source "$0"; uv "$@"', root / "scripts/lib/setup.sh", *arguments, **more
+    )
+
+
+def build_wheel(root, folder):
+    # Beside build/, where the compiler's cache serves it.
+    settings = [f"-Cbuild-dir={root / 'build-wheel'}", "--no-build-isolation", "--no-deps"]
+    run(sys.executable, "-m", "pip", "wheel", *settings, "-w", folder, root)
+    (wheel,) = folder.glob("isoloss-*.whl")
+    return wheel
+
+
+def test_a_new_users_way_from_the_wheel_to_a_regression(root, tmp_path, uv):
+    wheel = build_wheel(root, tmp_path)
+    assert f"torch{metadata.version('torch').replace('+', '.')}" in wheel.name
+    home, project = tmp_path / "env", tmp_path / "project"
+    uv("venv", "--python", sys.executable, home)
+    uv("pip", "install", "--python", home, wheel, TORCH, "pytest", "numpy")
+    python, isoloss = home / "bin/python", home / "bin/isoloss"
+    assert "0.693" in run(python, "-c", USE_OPS)
+    assert "not found" not in run(
+        "ldd", next(home.glob("lib/*/*/isoloss/bin/isoloss")), LD_LIBRARY_PATH=str(next(home.glob("lib/*/*/torch/lib")))
+    )
+    assert str(root) not in run("readelf", "-d", *home.glob("lib/*/*/isoloss/bin/*isoloss*"))
+
+    project.mkdir()
+    (project / "test_loop.py").write_text(
+        f"from isoloss.pytest_plugin import conformance_tests\ntest_loop = conformance_tests('loop.py:train', *{FEW})\n"
+    )
+    shutil.copy(root / "examples/right_loop.py", project / "loop.py")
+    run(isoloss, "check", "loop.py:train", *FEW, "--json", "old.json", cwd=project)
+    assert "3 passed" in run(python, "-m", "pytest", cwd=project)
+
+    shutil.copy(root / "examples/wrong_loop.py", project / "loop.py")
+    run(isoloss, "check", "loop.py:train", *FEW, "--json", "new.json", "--html", "new.html", cwd=project, status=1)
+    assert "mean-of-means" in run(isoloss, "diff", "old.json", "new.json", cwd=project, status=1)
+    assert "mean-of-means" in (project / "new.html").read_text()
+    tests = run(python, "-m", "pytest", cwd=project, status=1)
+    assert "1 failed, 2 passed" in tests
+    assert "Cause: mean-of-means" in tests
+    (project / "known.txt").write_text("* accumulation/uneven-tokens-loss\n")
+    flag = f"--isoloss=loop.py:train {' '.join(FEW)} --known-failures known.txt"
+    assert "2 passed, 1 xfailed" in run(python, "-m", "pytest", "--ignore", "test_loop.py", flag, cwd=project)
+
+    # As a separate tool, it checks an environment that does not hold it. In one with another torch, it says what to do.
+    run(isoloss, "check", "ddp", *FEW, "--python", sys.prefix, cwd=project)
+    (record,) = home.glob("lib/*/*/torch-*.dist-info/METADATA")
+    text = record.read_text().replace(f"Version: {metadata.version('torch')}", "Version: 2.11.0")
+    record.unlink()  # It is a hard link into uv's cache.
+    record.write_text(text)
+    for command, status in (([isoloss, "list"], 3), ([python, "-c", USE_OPS], 1)):
+        assert "has torch 2.11.0. Either build it for yours" in run(*command, status=status)
+
+
+@pytest.mark.long
+def test_pip_builds_from_git_against_an_older_torch_and_keeps_it(root, tmp_path, uv):
+    home = tmp_path / "env"
+    uv("venv", "--seed", "--python", sys.executable, home)
+    uv("pip", "install", "--python", home, "torch==2.11.0", "numpy")
+    run(home / "bin/pip", "install", f"git+file://{root}")
+    assert "torch==2.11.0" in run(home / "bin/pip", "freeze")
+    assert "0.693" in run(home / "bin/python", "-c", USE_OPS)
+    run(home / "bin/isoloss", "check", "engine", "--suite", "world", "--cases", "1", cwd=tmp_path)
+    run(home / "bin/isoloss", "check-loss", "--cases", "1", cwd=tmp_path)
+
+
+def test_an_outside_project_links_the_installed_libraries(root, tmp_path):
+    run("cmake", "--install", root / "build", "--prefix", tmp_path / "prefix")
+    source = shutil.copytree(root / "examples/outside_project", tmp_path / "source")
+    run("cmake", "-S", source, "-B", tmp_path / "build", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={tmp_path / 'prefix'}")
+    run("cmake", "--build", tmp_path / "build")
+    assert "loss 1.38629 on " in run(tmp_path / "build/one_step")
+
+
+def test_the_action_writes_a_summary(root, tmp_path):
+    shutil.copy(root / "examples/wrong_loop.py", tmp_path / "$(touch oops).py")
+    (tmp_path / "old.json").write_text('{"schema": "isoloss.report/1", "results": []}')
+    inputs = {"INPUT_ARGUMENTS": f"'$(touch oops).py:train' {' '.join(FEW)}", "INPUT_PYTHON": sys.executable}
+    inputs |= {"INPUT_BASELINE": "old.json", "INPUT_OUT": "out", "RUNNER_TEMP": str(tmp_path)}
+    inputs |= {"GITHUB_OUTPUT": "outputs", "GITHUB_STEP_SUMMARY": "summary"}
+    inputs |= {"PATH": f"{root}/.venv/bin:{os.environ['PATH']}"}
+    run(sys.executable, root / "packaging/action.py", "locate", cwd=tmp_path, **inputs)
+    run(sys.executable, root / "packaging/action.py", "check", cwd=tmp_path, status=1, **inputs)
+    summary = (tmp_path / "summary").read_text()
+    assert "1 regression" in summary
+    assert "Cause: mean-of-means" in summary
+    assert [line.partition("=")[0] for line in (tmp_path / "outputs").read_text().split()] == [
+        "wheels",
+        "key",
+        "report",
+    ]
+    assert ET.parse(tmp_path / "out/junit.xml").getroot().get("failures") == "1"
+    assert not (tmp_path / "oops").exists()

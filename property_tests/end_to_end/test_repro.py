@@ -1,0 +1,155 @@
+"""A repro script exits with 1 while its fault is there and with 0 once it is fixed, without isoloss."""
+
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+PLANTED = Path(__file__).parents[1] / "planted"
+
+# Runs scripts in forks of one process, which spares each the seconds that importing torch takes.
+IN_TURN = """
+import os, runpy, sys
+os.environ["OMP_NUM_THREADS"] = "1"
+import torch, torch._dynamo
+for script in sys.argv[1:]:
+    if (child := os.fork()) == 0:
+        os.dup2(2, 1)
+        runpy.run_path(script, run_name="__main__")
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+"""
+
+MENDED = """
+import {module}
+from {source} import {right}
+for name, planted in {module}.PLANTED.items():
+    object.__setattr__(planted, "loop", {right})
+train = {module}.train
+"""
+
+
+@pytest.fixture(scope="module")
+def bare_python(tmp_path_factory):
+    """It borrows torch and the frameworks, but does not see isoloss, which is installed by a path file."""
+    folder = tmp_path_factory.mktemp("bare")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    (site,) = folder.glob("lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    assert subprocess.run([folder / "bin/python", "-c", "import isoloss"], capture_output=True).returncode == 1
+    return folder / "bin/python"
+
+
+def run_script(python, script, folder):
+    done = subprocess.run([python, script], cwd=folder, capture_output=True, text=True)
+    print(done.stdout, done.stderr)
+    assert "expected" in done.stdout
+    assert "observed" in done.stdout
+    return done
+
+
+def test_a_mean_of_means_is_shrunk_named_shown_and_replayed(isoloss, root, tmp_path, bare_python):
+    shutil.copy(root / "examples/wrong_loop.py", tmp_path / "loop.py")
+    run = isoloss("check", "loop.py:train", "--property", "accumulation/uneven-*", "--shrink-time", 60)
+    result = run.results("fail")["accumulation/uneven-tokens-update"]
+    ((window,),) = result["counterexample"]["case"]["steps"]
+    counts = [sum(label != -100 for sample in batch for label in sample["labels"][1:]) for batch in window]
+    assert len(counts) == 2
+    assert sum(counts) <= 4
+    assert result["diagnosis"]["fault"] == "mean-of-means"
+    assert result["diagnosis"]["divisors"]["observed"] == pytest.approx([2 * count for count in counts], rel=1e-4)
+    assert result["diagnosis"]["divisors"]["expected"] == pytest.approx([sum(counts)] * 2)
+    assert run.out.count("Cause:") == run.out.count("Repro:") == 1
+
+    shutil.copy(tmp_path / "report.json", tmp_path / "saved.json")
+    assert run_script(bare_python, result["repro"], tmp_path).returncode == 1
+    again = isoloss("replay", "saved.json", "--json", tmp_path / "report.json")
+    assert again.status == 1
+    assert again.results()[result["property"]]["counterexample"] == result["counterexample"]
+
+    shutil.copy(root / "examples/right_loop.py", tmp_path / "loop.py")
+    assert run_script(bare_python, result["repro"], tmp_path).returncode == 0
+    assert isoloss("replay", "saved.json").status == 0
+
+
+@pytest.mark.parametrize(
+    ("module", "source", "right", "sample"),
+    [
+        (
+            "faults",
+            "loop",
+            "Loop",
+            {
+                "loss-low-precision": "precision/reward-loss",
+                "loss-divided-twice": "outputs/two-heads-terms",
+                "replicas-diverge": "world/replicas-agree",
+                "output-altered": "outputs/unchanged",
+                "momentum-not-restored": "state/resume-update",
+                "short-window-dropped": "accumulation/short-window-loss",
+            },
+        ),
+        (
+            "pipeline_faults",
+            "pipe",
+            "Pipe",
+            {"nothing-recomputed": "pipeline/checkpointing", "shape-cached": "pipeline/changing-shapes"},
+        ),
+    ],
+)
+def test_each_kind_of_failure_has_a_script_that_tells_broken_from_mended(
+    isoloss, tmp_path, long, module, source, right, sample
+):
+    shutil.copytree(PLANTED, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "mine.py").write_text(f"from {module} import train\n")
+    chosen = [f"--variant={name}" for name in sample] + [f"--property={name}" for name in sample.values()]
+    run = isoloss("check", "mine.py:train", "--max-world", 3, "--shrink-time", 0, *(("--cases", 2) if long else chosen))
+    failures = [each for each in run.report["results"] if each["verdict"] in ("fail", "hang")]
+    scripts = [each["repro"] for each in failures if long or sample[each["variant"]] == each["property"]]
+    assert len(scripts) >= len(sample)
+
+    def statuses():
+        output = subprocess.check_output([sys.executable, "-c", IN_TURN, *scripts], cwd=tmp_path, text=True)
+        return dict(zip(scripts, map(int, output.split()), strict=True))
+
+    assert statuses() == dict.fromkeys(scripts, 1)
+    (tmp_path / "mine.py").write_text(MENDED.format(module=module, source=source, right=right))
+    assert statuses() == dict.fromkeys(scripts, 0)
+
+
+def test_a_frameworks_script_needs_only_that_framework(isoloss, tmp_path, bare_python):
+    run = isoloss("check", "accelerate", "--property", "world/short-window-update", "--cases", 1)
+    (result,) = run.report["results"]
+    assert result["diagnosis"]["fault"] == "short-window-divisor"
+    assert run_script(bare_python, result["repro"], tmp_path).returncode == 1
+
+
+def test_names_stay_text_in_a_script(isoloss, root, tmp_path, bare_python):
+    name = 'a \'"""\\\n\rexit(7) é.py'
+    shutil.copy(root / "examples/wrong_loop.py", tmp_path / name)
+    (result,) = isoloss("check", f"{name}:train", "--property", "accumulation/uneven-tokens-loss").report["results"]
+    assert run_script(bare_python, result["repro"], tmp_path).returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda result: result.update(property="world/nothing"), ".results[0].property: this release has no"),
+        (lambda result: result.update(property="pipeline/ends"), "no case of this property"),
+        (lambda result: result["counterexample"]["case"].update(steps=[]), "its steps are empty"),
+        (lambda result: result["counterexample"]["case"]["model"].update(layers=-1), "its model"),
+        (lambda result: result["counterexample"]["case"]["steps"][0][0][0][0].update(labels=[1, 99]), "a sample"),
+        (lambda result: result["counterexample"].update(case=None), ".results[0].counterexample.case"),
+        (lambda result: result.update(verdict="bad"), ".results[0].verdict must be pass, fail"),
+    ],
+)
+def test_a_damaged_report_is_refused(isoloss, root, tmp_path, damage, words):
+    report = json.loads((root / "property_tests/reports/released/report-1.json").read_text())
+    report["results"] = [next(each for each in report["results"] if each["verdict"] == "fail")]
+    damage(report["results"][0])
+    (tmp_path / "damaged.json").write_text(json.dumps(report))
+    run = isoloss("replay", "damaged.json")
+    assert (run.status, run.out) == (2, "")
+    assert words in run.err

@@ -1,0 +1,1 @@
+"""Checks across machines, under torchrun. docs/several-machines.md describes the parts."""

@@ -1,0 +1,1 @@
+"""Drives a loss function for the kernel suite."""
