@@ -3,7 +3,7 @@
 
 # cmake/Dependencies.cmake fetches those that the distribution lacks.
 libraries=(libhwy-dev librapidcheck-dev nlohmann-json3-dev libcli11-dev libfmt-dev libgtest-dev libgmock-dev
-  libbenchmark-dev)
+  libbenchmark-dev libboost-context-dev libtomlplusplus-dev)
 
 has() { command -v "$1" >/dev/null; }
 
@@ -36,6 +36,15 @@ apt_update() {
 apt_install() {
   say "installing system packages: $*"
   apt_get install -y --no-install-recommends "$@" || fail "apt-get could not install $*: see its message above"
+}
+
+# require_programs PROGRAM:PACKAGE... is for what only some scripts need.
+require_programs() {
+  local pair wanted=()
+  for pair; do
+    has "${pair%%:*}" || wanted+=("${pair#*:}")
+  done
+  ((${#wanted[@]} == 0)) || { apt_update "${wanted[@]}" && apt_install "${wanted[@]}"; }
 }
 
 missing_tools() {

@@ -39,7 +39,7 @@ def clang_flags(command: str, source: str) -> tuple[str, ...]:
         elif word == "-include":
             header = next(words)
             flags += [] if "cmake_pch" in header else [word, header]
-        elif word not in ("-c", "-Winvalid-pch", "-fpch-preprocess", source):
+        elif word not in ("-c", "-Winvalid-pch", "-fpch-preprocess", "--param=asan-stack=0", source):
             flags.append(word)
     return (*flags, "-Wno-unknown-warning-option")
 
@@ -63,7 +63,9 @@ def read_units() -> list[Unit]:
     units: dict[Path, Unit] = {}
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         source = Path(entry["file"]).resolve()
-        if source.suffix == ".cpp" and source.is_relative_to(ROOT) and not source.is_relative_to(BUILD):
+        # The CUDA sources are checked as the SIMT shim compiles them.
+        is_ours = not source.is_relative_to(BUILD) or source.parent == BUILD / "property_tests" / "simt"
+        if source.suffix == ".cpp" and source.is_relative_to(ROOT) and is_ours:
             flags = clang_flags(entry["command"], entry["file"])
             units.setdefault(source, Unit(source, flags, reached_files(source, flags)))
     return list(units.values())

@@ -1,0 +1,42 @@
+name: isoloss
+description: Checks that training code gives the same loss and update however the batch is split
+inputs:
+  arguments:
+    description: What follows `isoloss check`, quoted as in a shell. [tool.isoloss] in pyproject.toml applies too.
+    default: ""
+  python:
+    description: The interpreter that has your torch and framework. Nothing is installed there.
+    default: python
+  baseline:
+    description: An earlier JSON report. A regression since then fails the step.
+    default: ""
+  out:
+    description: The folder for the reports, repro scripts and logs
+    default: isoloss-out
+outputs:
+  report:
+    description: The path of the JSON report
+    value: ${{ steps.check.outputs.report }}
+runs:
+  using: composite
+  steps:
+    - id: tool
+      name: Find the cache key
+      shell: bash
+      env:
+        ACTION_PATH: ${{ github.action_path }}
+      run: python3 "$ACTION_PATH/packaging/action.py" locate
+    - uses: actions/cache@v4
+      with:
+        path: ${{ steps.tool.outputs.wheels }}
+        key: ${{ steps.tool.outputs.key }}
+    - id: check
+      name: Run isoloss
+      shell: bash
+      env:
+        ACTION_PATH: ${{ github.action_path }}
+        INPUT_ARGUMENTS: ${{ inputs.arguments }}
+        INPUT_PYTHON: ${{ inputs.python }}
+        INPUT_BASELINE: ${{ inputs.baseline }}
+        INPUT_OUT: ${{ inputs.out }}
+      run: python3 "$ACTION_PATH/packaging/action.py" check
