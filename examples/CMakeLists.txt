@@ -12,6 +12,10 @@ foreach(example rlhf two_heads)
 endforeach()
 target_link_libraries(two_heads PRIVATE CLI11::CLI11)
 
+# A test builds this against an installation. The target is for the linters.
+add_executable(one_step EXCLUDE_FROM_ALL outside_project/one_step.cpp)
+target_link_libraries(one_step PRIVATE isoloss::engine isoloss::kernels)
+
 if(ISOLOSS_TESTS)
   isoloss_test(examples examples_test.cpp)
   add_dependencies(examples_test rlhf two_heads)

@@ -49,4 +49,5 @@ def build_wheel(
         "cmake.define.ISOLOSS_WHEEL_TORCH_VERSION": version,
         "wheel.build-tag": f"1torch{version.replace('+', '.')}",
     }
-    return build.build_wheel(wheel_directory, settings | (config_settings or {}), metadata_directory)
+    name: str = build.build_wheel(wheel_directory, settings | (config_settings or {}), metadata_directory)
+    return name

@@ -32,7 +32,7 @@ def native_file(name: str) -> Path:
     if installed != built_for:
         raise BuildMismatch(
             f"this isoloss was built for torch {built_for}, but {sys.prefix} has torch {installed}. Either build it "
-            "for yours, with `pip install --force-reinstall --no-deps --no-cache-dir git+URL`, or give it an environment "
-            f"of its own with torch=={built_for}, and check yours through --python"
+            "for yours, with `pip install --force-reinstall --no-deps --no-cache-dir git+URL`, or give it an "
+            f"environment of its own with torch=={built_for}, and check yours through --python"
         )
     return file

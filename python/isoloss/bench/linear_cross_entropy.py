@@ -50,7 +50,8 @@ def contenders(rows: int, width: int, vocab: int, device: str) -> list[Contender
     labels = torch.randint(vocab, (rows,), generator=random, device=device)
 
     # In float64: the loss, and the gradients of the first rows and of the first classes.
-    total, of_hidden, of_weight = 0.0, [], torch.zeros(256, width, dtype=torch.float64, device=device)
+    of_hidden: list[Tensor] = []
+    total, of_weight = 0.0, torch.zeros(256, width, dtype=torch.float64, device=device)
     exact_weight = weight.detach().double()
     for some, targets in zip(hidden.detach().double().split(256), labels.split(256), strict=True):
         logits = F.linear(some, exact_weight).requires_grad_()

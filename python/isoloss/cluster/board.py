@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import importlib
 import json
 import os
 import time
@@ -28,8 +29,7 @@ class Cluster:
         return Cluster(**json.loads(os.environ[VARIABLE])) if VARIABLE in os.environ else None
 
     def store(self, name: str = "") -> Any:
-        import torch.distributed as dist
-
+        dist = importlib.import_module("torch.distributed")  # Not yet, for a worker that only lists subjects.
         store = dist.TCPStore(self.host, self.port, is_master=False, timeout=datetime.timedelta(seconds=60))
         return dist.PrefixStore(self.prefix + name, store)
 

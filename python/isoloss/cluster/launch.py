@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from isoloss.cluster.board import VARIABLE, Board, Cluster, NodeLost
 from isoloss.native import PACKAGE
@@ -106,7 +107,7 @@ def _follow(board: Board, environment: dict[str, str]) -> int:
 def main(command: list[str], program_environment: dict[str, str]) -> int:
     """Every rank returns the program's exit status."""
     env = os.environ
-    store, rank, world_size = next(dist.rendezvous("env://"))
+    store, rank, world_size = next(rendezvous("env://"))
     prefix = f"isoloss/{env.get('TORCHELASTIC_RESTART_COUNT', 0)}/"
     store.set(f"{prefix}node/{rank}", env["GROUP_RANK"])
     nodes = [int(store.get(f"{prefix}node/{each}")) for each in range(world_size)]

@@ -1,4 +1,4 @@
-"""Draws the inputs of one case, and calls a loss function on them. Repro scripts hold a copy, so it needs only torch."""
+"""Draws the inputs of one case, and calls a loss function on them. It needs only torch: repro scripts copy it."""
 
 import inspect
 from collections.abc import Callable

@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.05
 # case is lost anyway because a rank has raised.
 _DEADLOCK_SECONDS = 1.0
 _STRANDED_SECONDS = 0.3
-# Nothing shows what a rank on another machine is waiting for, so this long after one has failed, the others are given up.
+# Nothing shows what a rank on another machine is waiting for, so the others get this long once one has failed.
 _ELSEWHERE_SECONDS = 3.0
 _MOST_IDLE_RANKS = 16
 
