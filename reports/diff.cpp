@@ -155,7 +155,11 @@ Changes diff(const Report& before, const Report& after) {
       [&](const SubjectInfo* old, const SubjectInfo* now) {
         if (old != nullptr && now != nullptr) compare_versions(now->name, old->versions, now->versions, changes);
       });
-  std::ranges::stable_sort(changes, {}, &Change::kind);
+
+  std::map<Kind, Changes> by_kind;
+  for (Change& change : changes) by_kind[change.kind].push_back(std::move(change));
+  changes.clear();
+  for (auto& [kind, some] : by_kind) std::ranges::move(some, std::back_inserter(changes));
   return changes;
 }
 

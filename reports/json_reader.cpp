@@ -236,10 +236,30 @@ void limit_depth(std::string_view text, const std::string& name) {
   }
 }
 
-Json parse_json(std::string_view text, const std::string& name) {
+// Takes each result out of the document as soon as it is parsed, which spares building a tree of all of them.
+struct ResultTaker {
+  std::vector<Result> results;
+  std::optional<Misfit> misfit;  // the first, which must wait until the document is known to be a report
+  bool is_within = false;
+
+  bool keeps(int depth, Json::parse_event_t event, const Json& json) {
+    using Event = Json::parse_event_t;
+    if (depth == 1 && event == Event::key) is_within = json == "results";
+    if (depth == 1 && event == Event::object_start) is_within = false;
+    if (!is_within || depth != 2 || event == Event::object_start || event == Event::array_start) return true;
+    try {
+      if (!misfit) decode(json, results.emplace_back());
+    } catch (const Misfit& found) {
+      misfit.emplace(fmt::format(".results[{}]{}", results.size() - 1, found.place), found.problem);
+    }
+    return false;
+  }
+};
+
+Json parse_json(std::string_view text, const std::string& name, const Json::parser_callback_t& keeps = nullptr) {
   limit_depth(text, name);
   try {
-    return Json::parse(text);
+    return Json::parse(text, keeps);
   } catch (const Json::exception& error) {
     std::string_view cause = error.what();
     cause.remove_prefix(cause.find("] ") + 2);
@@ -261,7 +281,9 @@ void require_schema(const Json& json, const std::string& name) {
 }  // namespace
 
 Report parse_report(std::string_view text, const std::string& name) {
-  const Json json = parse_json(text, name);
+  ResultTaker taker;
+  const Json json = parse_json(
+      text, name, [&](int depth, Json::parse_event_t event, Json& part) { return taker.keeps(depth, event, part); });
   require_schema(json, name);
   Report report;
   try {
@@ -269,7 +291,9 @@ Report parse_report(std::string_view text, const std::string& name) {
     read(json, "environment", report.environment);
     read(json, "invocation", report.invocation);
     read(json, "subjects", report.subjects);
-    require(json, "results", report.results);
+    if (taker.misfit) throw Misfit(*taker.misfit);
+    require(json, "results", report.results);  // What is left of it, which must be an array.
+    report.results = std::move(taker.results);
     read(json, "partial", report.partial);
     read(json, "partial_reason", report.partial_reason);
     read(json, "command", report.command);
