@@ -223,7 +223,7 @@ TEST(Pipeline, AMistakeRaisesOnEveryRankBeforeAnyStageRuns) {
 // Every rank catches the error, so it has travelled in messages and not through the in-process group's own alarm.
 TEST(Pipeline, AnExceptionReachesEveryRankAndTheNextStepWorks) {
   for (int place = 0; place < 6; ++place) {
-    run_grid(3, 2, [&](PipelineOptions options, int s, int r) {
+    run_grid(3, 2, [&](const PipelineOptions& options, int s, int r) {
       Chain chain(s);
       int calls = 0;
       chain.hook = [&](at::Tensor x) {
@@ -255,7 +255,7 @@ TEST(Pipeline, ARecomputedPassDrawsTheSameNumbers) {
 }
 
 TEST(Pipeline, AnOverflowInOneStageSkipsTheStepInAll) {
-  run_grid(3, 2, [](const PipelineOptions& options, int s, int) {
+  run_grid(3, 2, [](PipelineOptions options, int s, int) {
     Chain chain(s, s == 1 ? at::kHalf : at::kFloat);
     options.scaler = GradScaler::dynamic({.initial_scale = 1 << 18});
     Pipeline pipeline(chain.optimizer, chain.stage, chain.objective, options);

@@ -24,7 +24,7 @@ struct Place {
 extern Place place;  // of the running thread
 
 // Throws std::runtime_error, with what the kernel printed, if it traps or its threads wait for each other in vain.
-void launch(unsigned blocks, unsigned threads, size_t shared_bytes, const std::function<void()>& kernel);
+void launch(unsigned blocks, unsigned block_size, size_t shared_bytes, const std::function<void()>& kernel);
 
 // Does nothing where the variable SIMT_SKIP_BARRIER is FILE:LINE, which is how the tests plant a missing barrier.
 void barrier(const char* file, int line);
