@@ -74,7 +74,9 @@ const Scenario kClipped{
           shape.dtype = in_turn(declaration.dtypes);
           Case c = draw_case(declaration, shape);
           // The first limit is below nearly every gradient's norm, and the second above it unless it is still scaled.
-          c.max_grad_norm = (c.model.table ? 1 : 8) * (one_in(5) ? 4 : 0.0625);
+          // Each dtype's first case has the first, so that no seed leaves clipping itself untried.
+          const bool is_loose = in_turn(kSizeCycle) >= std::ssize(declaration.dtypes) && one_in(3);
+          c.max_grad_norm = (c.model.table ? 1 : 8) * (is_loose ? 4 : 0.0625);
           return c;
         },
     .covers = [](const Case& c) { return c.max_grad_norm.has_value(); },
