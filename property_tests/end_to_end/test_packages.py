@@ -1,6 +1,7 @@
 """isoloss as its users get it: outside the checkout, in environments of their own."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -30,9 +31,10 @@ def uv(root):
 
 
 def build_wheel(root, folder):
-    # Beside build/, where the compiler's cache serves it.
+    # Beside build/ and with the compiler's same name, so that the compiler's cache serves it.
+    compiler = re.findall(r"^CMAKE_CXX_COMPILER:\w+=(.*)", (root / "build/CMakeCache.txt").read_text(), re.M)[0]
     settings = [f"-Cbuild-dir={root / 'build-wheel'}", "--no-build-isolation", "--no-deps"]
-    run(sys.executable, "-m", "pip", "wheel", *settings, "-w", folder, root)
+    run(sys.executable, "-m", "pip", "wheel", *settings, "-w", folder, root, CXX=compiler)
     (wheel,) = folder.glob("isoloss-*.whl")
     return wheel
 
