@@ -56,7 +56,7 @@ void step(const c10::intrusive_ptr<c10d::ProcessGroup>& group, at::Device device
 
 void run_on_gpus([[maybe_unused]] int ranks) {
 #ifdef ISOLOSS_HAS_NCCL
-  const auto gpus = static_cast<int>(at::detail::getCUDAHooks().deviceCount());
+  const int gpus = static_cast<unsigned char>(at::detail::getCUDAHooks().deviceCount());
   TORCH_CHECK(gpus > 0, "this machine has no GPU");
   TORCH_CHECK(ranks <= gpus, ranks, " ranks need as many GPUs, but this machine has ", gpus);
   if (ranks == 0) ranks = gpus;
