@@ -15,9 +15,18 @@ import isoloss
 
 # An option goes to the constructor that has its name. Accelerator's other arguments take objects, or are overridden.
 CHOICES = {"mixed_precision": ("no", "bf16"), "dynamo_backend": ("no", "eager", "aot_eager", "inductor")}
+FEATURES = "output-forms two-heads unused-output unused-parameter clipping momentum schedule resume evaluation"
+LACKS = {
+    "scale-loss": "Accelerate's backward scales the loss itself, and returns nothing",
+    "static-scale": "Accelerate has no static fp16 factor",
+    "dynamic-scale": "Accelerate scales an fp16 loss only on a GPU, and this subject does not check that",
+    "pipeline": "Accelerate trains a pipeline only through Megatron-LM",
+    "unused-parameter": "under static_graph every micro-batch must use the same parameters",
+}
 OVERRIDDEN = {
     "the case sets it": "gradient_accumulation_steps num_steps cpu find_unused_parameters",
     "it changes what a step is": "sync_with_dataloader step_scheduler_with_optimizer even_batches",
+    "the loop resumes with skip_first_batches": "use_stateful_dataloader",
     "a check writes no logs": "log_with project_dir",
 }
 
@@ -43,6 +52,7 @@ def configure(options: dict[str, Any]) -> dict[str, Any]:
         "options": kept,
         "notes": tuple(f"The option {name} is overridden: {reasons[name]}." for name in options if name in reasons),
         "dtypes": {"no": "fp32", "bf16": "bf16", "": "fp32 bf16"}[kept.get("mixed_precision", "")],
+        "features": [each for each in FEATURES.split() if each != "unused-parameter" or not kept.get("static_graph")],
         "uniform_shapes": kept.get("dispatch_batches", False),  # Rank 0 then joins the batches of all ranks.
     }
 
@@ -128,13 +138,7 @@ def evaluate(case: isoloss.Case) -> None:
     reduction="batch-mean",
     uniform_rows=True,
     dtypes=("fp32", "bf16"),
-    features="output-forms two-heads unused-output unused-parameter clipping momentum schedule resume evaluation",
-    lacks={
-        "scale-loss": "Accelerate's backward scales the loss itself, and returns nothing",
-        "static-scale": "Accelerate has no fp16 training on a CPU",
-        "dynamic-scale": "Accelerate has no fp16 training on a CPU",
-        "pipeline": "Accelerate's pipelines are for inference only",
-    },
+    lacks=LACKS,
     configure=configure,
 )
 def train(case: isoloss.Case) -> None:

@@ -56,11 +56,14 @@ def build(case: isoloss.Case, relay: tuple[str, ...]) -> Any:
         partition_method="uniform",
         dynamic_shape=not case.uniform_shapes,
     )
-    config = {
+    config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,  # DeepSpeed only counts samples with it.
         "gradient_accumulation_steps": case.accumulation_steps,
         "gradient_clipping": case.max_grad_norm or 0.0,
     }
+    if case.pipeline.checkpoint:
+        # The reentrant kind gives no gradient to a first stage whose inputs are integers.
+        config["pipeline"] = {"activation_checkpoint_interval": 2, "use_reentrant": False}
     optimizer = torch.optim.SGD(module.parameters(), lr=case.lr)
     return deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
 
@@ -76,8 +79,7 @@ def loaded(case: isoloss.Case, batch: dict[str, Tensor], relay: tuple[str, ...])
     reduction="batch-mean",
     stages=4,
     schedules="1f1b",
-    features="tied-stages clipping",
-    lacks={"checkpointing": "DeepSpeed's activation checkpointing does not run on a CPU"},
+    features="tied-stages clipping checkpointing",
     cases=2,
 )
 def train(case: isoloss.Case) -> None:

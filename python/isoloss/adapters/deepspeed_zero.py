@@ -34,6 +34,8 @@ def build(case: isoloss.Case) -> Any:
         "bf16": case.options["config"].get("bf16", {}) | {"enabled": case.dtype == torch.bfloat16},
         "fp16": fp16_config(case),
     }
+    if case.variant == "monitor":
+        config["csv_monitor"] = {"enabled": True, "output_path": str(case.folder), "job_name": "monitor"}
     optimizer = torch.optim.SGD(model.parameters(), lr=case.lr, momentum=case.momentum)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, case.lr_decay)
     try:
@@ -50,6 +52,13 @@ def factor(optimizer: Any) -> Any:
     return getattr(optimizer, "loss_scale_config", optimizer).cur_scale
 
 
+def monitored_loss(case: isoloss.Case) -> float | None:
+    """What TensorBoard or W&B would get. Only rank 0 writes it."""
+    if case.rank != 0:
+        return None
+    return float((case.folder / "monitor/Train_Samples_train_loss.csv").read_text().rpartition(",")[2])
+
+
 def step(case: isoloss.Case, window: list[dict[str, Tensor]], engine: Any) -> None:
     is_short = len(window) < case.accumulation_steps
     if is_short:
@@ -64,6 +73,9 @@ def step(case: isoloss.Case, window: list[dict[str, Tensor]], engine: Any) -> No
         engine.backward(case.total(means))
         engine.step()
         logged.append(torch.stack([means[name].detach() for name in case.terms]))
+    if case.variant == "monitor":
+        return case.report(monitored_loss(case), engine)
+    # Without a monitor DeepSpeed logs no loss, so this logs the mean over all micro-batches.
     total = torch.stack(logged).mean(0)
     dist.all_reduce(total)
     terms = dict(zip(case.terms, total / case.world_size, strict=True))
@@ -101,6 +113,14 @@ LACKS = {
     **dict.fromkeys(("static-scale", "dynamic-scale"), "the fp16 variants check it"),
 }
 
+isoloss.subject(
+    variant="monitor",
+    default=False,
+    reduction="batch-mean",
+    cases=3,
+    lacks=dict.fromkeys((*FEATURES["fp32"].split(), *FEATURES["fp16"].split()), "the other variants check it") | LACKS,
+    configure=functools.partial(configure, 0, "fp32", ()),
+)(train)
 for stage in reversed(STAGES):
     for dtype in reversed(FEATURES):
         isoloss.subject(

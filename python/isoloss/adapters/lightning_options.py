@@ -15,6 +15,7 @@ OVERRIDDEN = {
     "the case sets it": "accelerator devices num_nodes strategy plugins accumulate_grad_batches "
     "use_distributed_sampler",
     "clipping would hide a gradient of the wrong size": "gradient_clip_val gradient_clip_algorithm",
+    "some cases overflow on purpose": "detect_anomaly",
     "every batch must run once": "fast_dev_run overfit_batches max_epochs min_epochs max_steps min_steps max_time "
     "limit_train_batches limit_val_batches val_check_interval",
     "isoloss reads every step's log and writes nothing else": "logger log_every_n_steps barebones callbacks "

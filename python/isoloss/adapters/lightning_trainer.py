@@ -2,10 +2,12 @@
 
 import importlib
 import inspect
+import os
 from typing import Any
 
 import lightning.pytorch
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -78,6 +80,16 @@ def plain_sgd(case: isoloss.Case, model: nn.Module) -> dict[str, Any]:
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
+def ranks_on_each_node(case: isoloss.Case) -> int:
+    here = int(os.environ["LOCAL_WORLD_SIZE"])
+    if here < case.world_size:
+        counts = [0] * case.world_size
+        dist.all_gather_object(counts, here)
+        if len(set(counts)) > 1:
+            raise isoloss.Unsupported("Lightning needs the same number of ranks on every node")
+    return here
+
+
 def build(case: isoloss.Case, epochs: int) -> tuple[Any, Any]:
     model = case.model()
     module = users_module(case, model) if "module" in case.options else Module(case, model)
@@ -93,10 +105,12 @@ def build(case: isoloss.Case, epochs: int) -> tuple[Any, Any]:
             case.device.type, case.loss_scale or 1, growth_interval=case.growth_interval or 2000
         )
         plugins.append(pl.plugins.MixedPrecision("16-mixed", case.device.type, scaler))
+    devices = ranks_on_each_node(case)
     try:
         trainer = pl.Trainer(
             accelerator=case.device.type,
-            devices=case.world_size,
+            devices=devices,
+            num_nodes=case.world_size // devices,
             strategy=pl.strategies.DDPStrategy(find_unused_parameters=case.has_unused_parameters),
             precision="bf16-mixed" if case.dtype == torch.bfloat16 else None,
             plugins=plugins,

@@ -14,7 +14,7 @@ LACKS = {
     "two-heads": "Trainer logs one loss, and counts only the targets in `labels`",
     "scale-loss": "Trainer scales the loss inside training_step, and has no scale_loss",
     "static-scale": "Trainer has no static fp16 factor",
-    "dynamic-scale": "Trainer scales an fp16 loss only on a GPU, and has no setting for the factor",
+    "dynamic-scale": "Trainer scales an fp16 loss only on a GPU, and TrainingArguments has no field for the factor",
     "evaluation": "evaluation is checked apart: pass --variant evaluation --suite state",
     "pipeline": "Trainer has no pipeline parallelism",
 } | dict.fromkeys(
@@ -24,14 +24,14 @@ LACKS = {
 _OVERRIDDEN = {
     "each case sets the split, the dtype and the samples": (
         "per_device_*_batch_size gradient_accumulation_steps auto_find_batch_size num_train_epochs max_steps use_cpu "
-        "no_cuda bf16* fp16* tf32 train_sampling_strategy group_by_length ignore_data_skip dataloader_drop_last "
-        "dataloader_num_workers dataloader_prefetch_factor dataloader_persistent_workers "
-        "*packing* max_length shuffle_dataset dataset_kwargs"
+        "no_cuda bf16* fp16* tf32 train_sampling_strategy group_by_length ignore_data_skip dataloader_* "
+        "remove_unused_columns *packing* max_length shuffle_dataset dataset_kwargs *_only_loss"
     ),
     "only plain SGD shows the gradient": (
         "optim optim_* adam_* adafactor learning_rate lr_scheduler_* warmup_* weight_decay max_grad_norm"
     ),
     "the loss must be the plain cross-entropy": "neftune_noise_alpha loss_type",
+    "the ranks are already running, over Gloo or NCCL": "ddp_backend ddp_timeout",
     "each step's loss is read as it is logged, and nothing is kept or sent": (
         "output_dir logging_* save_* eval_strategy evaluation_strategy eval_on_start load_best_model_at_end "
         "resume_from_checkpoint report_to push_to_hub* hub_* disable_tqdm"
@@ -68,9 +68,11 @@ def _check_values(arguments: dict[str, Any], kind: Any) -> None:
         raise isoloss.UsageError(f"--option label_smoothing_factor must be in [0, 1), but is {smoothing}")
     if "deepspeed" in arguments:
         raise isoloss.UsageError("--option deepspeed: check hf-trainer-deepspeed, with --option config=FILE.json")
+    # Asking whether the GPU has TF32 would start CUDA, which the forked ranks could then not use.
+    tried = {name: value for name, value in arguments.items() if not name.startswith("torch_compile")}
     with tempfile.TemporaryDirectory() as folder:
         try:
-            kind(output_dir=folder, use_cpu=True, bf16=False, report_to="none", **arguments)
+            kind(output_dir=folder, use_cpu=True, bf16=False, report_to="none", **tried)
         except Exception as error:
             cause = " ".join(str(error).split())
             raise isoloss.UsageError(f"--option: {kind.__name__} refuses {', '.join(arguments)}: {cause}") from None
@@ -115,6 +117,12 @@ def configured(
         dropped["output-forms"] = "with label smoothing the model gets no labels, and returns no loss"
     if arguments.get("ddp_find_unused_parameters") is False:
         dropped |= dict.fromkeys(("unused-output", "unused-parameter"), "ddp_find_unused_parameters is off")
+    if arguments.get("ddp_static_graph"):
+        dropped["unused-parameter"] = "under ddp_static_graph every micro-batch must use the same parameters"
+    if "accelerator_config" in arguments:
+        notes.append("split_batches and dispatch_batches are overridden: each case deals out the batches.")
+    if arguments.get("average_tokens_across_devices") is False:
+        notes.append("average_tokens_across_devices=false asks for a mean on each rank, which is no token-mean.")
     if trainer:
         _check_trainer(trainer, base)
         notes.append(f"{trainer} runs with plain SGD, the case's schedule and the samples in order.")

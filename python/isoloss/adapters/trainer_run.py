@@ -75,6 +75,8 @@ def training_arguments(case: isoloss.Case, kind: Any, **more: Any) -> Any:
         learning_rate=case.lr,
         bf16=case.dtype == torch.bfloat16,
         fp16=case.dtype == torch.float16,
+        tf32=False,
+        dataloader_pin_memory=False,  # The case's collator puts a batch on the device.
         max_grad_norm=case.max_grad_norm or 0,  # The default clipping would hide a gradient of the wrong size,
         logging_nan_inf_filter=False,  # and this filter a NaN.
         logging_steps=1,
@@ -83,6 +85,8 @@ def training_arguments(case: isoloss.Case, kind: Any, **more: Any) -> Any:
         disable_tqdm=True,
         **(more | case.options["arguments"]),
     )
+    if "accelerator_config" in case.options["arguments"]:
+        arguments.accelerator_config.split_batches = arguments.accelerator_config.dispatch_batches = False
     if arguments.world_size != case.world_size:
         raise isoloss.SetupError(f"Trainer sees {arguments.world_size} of the {case.world_size} ranks")
     return arguments

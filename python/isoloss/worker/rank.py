@@ -5,7 +5,6 @@ import datetime
 import faulthandler
 import functools
 import importlib
-import inspect
 import os
 import random
 import sys
@@ -21,6 +20,7 @@ import torch.distributed as dist
 from isoloss.case import Case
 from isoloss.cluster.board import Cluster
 from isoloss.errors import SetupError, Unsupported
+from isoloss.native import PACKAGE
 from isoloss.worker.lifetime import die_with_parent
 from isoloss.worker.loading import Subject
 from isoloss.worker.seat import Seat
@@ -68,13 +68,13 @@ def _join(seat: Seat, folder: Path, device: str) -> str:
     return f"cuda:{seat.local_rank}" if device == "cuda" else "cpu"
 
 
-def _is_setup_problem(error: BaseException, subject: Subject) -> bool:
+def _is_setup_problem(error: BaseException) -> bool:
     if isinstance(error, SetupError | ImportError):
         return True
     # An adapter that calls what its framework no longer has is no finding about the framework.
-    raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+    raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename).parent
     is_misuse = isinstance(error, TypeError | AttributeError | KeyError)
-    return subject.is_adapter and is_misuse and raised_in == inspect.getsourcefile(subject.loop)
+    return is_misuse and raised_in == PACKAGE / "adapters"
 
 
 def _steps(subject: Subject, request: dict[str, Any], rank: int, folder: Path, device: str) -> Callable[[], Any]:
@@ -98,7 +98,7 @@ def _run(subject: Subject, steps: Callable[[], Any]) -> dict[str, Any]:
         return {"status": "unsupported", "message": str(reason)}
     except BaseException as error:
         details = subject_traceback(error)
-        if not _is_setup_problem(error, subject):
+        if not _is_setup_problem(error):
             return {"status": "failed", "message": f"raised {one_line(error)}", "details": details}
         versions = ", ".join(f"{package} {version}" for package, version in subject.versions.items())
         message = str(error) if isinstance(error, SetupError) else f"{one_line(error)} (with {versions})"
