@@ -105,6 +105,7 @@ void check_out(const char* op, const at::Tensor& logits, const at::Tensor& out) 
                    logits.scalar_type(), ", but got ", out.scalar_type());
   TORCH_CHECK_VALUE(out.sizes() == logits.sizes(), op, ": out must have the logits' shape ", logits.sizes(),
                     ", but got ", out.sizes());
+  TORCH_CHECK_VALUE(!out.is_neg(), op, ": out must not be a negated view");
   if (out.numel() == 0) return;
   TORCH_CHECK_VALUE(has_distinct_elements(out), op, ": out must not overlap itself, but has the strides ",
                     out.strides());

@@ -36,6 +36,8 @@ using Shard = at::IntArrayRef;
 
 Steps checked_steps(const char* op, In logits, In labels, Shard shard, const Options& options) {
   check_labelled(op, {"logits", logits, Kind::kKernelReal}, labels);
+  // The dispatcher resolves this flag, but a call from C++ may not pass through it.
+  TORCH_CHECK_VALUE(!logits.is_neg(), op, ": logits must not be a negated view; call resolve_neg() on them");
   const int64_t width = logits.size(-1);
   TORCH_CHECK_VALUE(!shard.empty() || width > 0, op, ": logits must have the shape [..., V] with V > 0, but got ",
                     logits.sizes());
@@ -80,10 +82,13 @@ TwoTensors forward(In logits, In labels, Shard shard, std::string_view group, co
 void write_gradient(In out, In logits, In labels, Shard shard, In stats, In upstream, const Options& options) {
   constexpr const char* kOp = "cross_entropy";
   const Steps steps = checked_steps(kOp, logits, labels, shard, options);
-  TORCH_CHECK_VALUE(stats.scalar_type() == at::kFloat && stats.is_contiguous() && stats.device() == logits.device() &&
-                        stats.sizes().equals({labels.numel(), 4}) && stats.storage_offset() % 4 == 0,
+  TORCH_CHECK_VALUE(stats.scalar_type() == at::kFloat && stats.device() == logits.device() &&
+                        stats.sizes().equals({labels.numel(), 4}),
                     kOp, ": stats must come from the forward pass, but got ", stats.toString(), stats.sizes());
-  steps.gradient(rows_of(steps, logits, stats, shard), {.out = out, .upstream = steps.upstream_of_rows(upstream)});
+  // A hook on saved tensors, as for offloading, must give back their values but not their layout.
+  const bool is_aligned = reinterpret_cast<uintptr_t>(stats.const_data_ptr()) % sizeof(kernels::RowStats) == 0;
+  const Tensor dense = stats.is_contiguous() && is_aligned ? stats : stats.clone(at::MemoryFormat::Contiguous);
+  steps.gradient(rows_of(steps, logits, dense, shard), {.out = out, .upstream = steps.upstream_of_rows(upstream)});
 }
 
 Tensor backward(In logits, In labels, Shard shard, In stats, In upstream, const Options& options) {

@@ -42,18 +42,19 @@ void save(const char* op, torch::autograd::AutogradContext& context, Saved saved
 
 Saved restore(torch::autograd::AutogradContext& context) {
   auto& data = context.saved_data;
-  torch::autograd::variable_list tensors = context.get_saved_variables();
-  const CrossEntropyOptions options{.ignore_index = data["ignore_index"].toInt(),
-                                    .reduction = static_cast<Reduction>(data["reduction"].toInt()),
-                                    .shift = data["shift"].toBool(),
-                                    .normalizer = if_defined(tensors.end()[-2]),
-                                    .weight = if_defined(tensors.back()),
-                                    .label_smoothing = data["label_smoothing"].toDouble(),
-                                    .z_loss = data["z_loss"].toDouble(),
-                                    .softcap = data["softcap"].toOptional<double>(),
-                                    .inplace_backward = data["inplace_backward"].toBool()};
-  tensors.resize(tensors.size() - 2);
-  return {std::move(tensors), options};
+  Saved saved{context.get_saved_variables(),
+              {.ignore_index = data["ignore_index"].toInt(),
+               .reduction = static_cast<Reduction>(data["reduction"].toInt()),
+               .shift = data["shift"].toBool(),
+               .label_smoothing = data["label_smoothing"].toDouble(),
+               .z_loss = data["z_loss"].toDouble(),
+               .softcap = data["softcap"].toOptional<double>(),
+               .inplace_backward = data["inplace_backward"].toBool()}};
+  for (OptionalTensor* tensor : {&saved.options.weight, &saved.options.normalizer}) {
+    *tensor = if_defined(saved.tensors.back());
+    saved.tensors.pop_back();
+  }
+  return saved;
 }
 
 }  // namespace isoloss::ops

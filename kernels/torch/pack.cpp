@@ -144,8 +144,10 @@ std::vector<at::Tensor> unpack(const at::Tensor& message) {
 
 // So that scripts/gpu-check can reach them.
 TORCH_LIBRARY_FRAGMENT(isoloss, library) {
-  library.def("pack(Tensor[] tensors, Device device) -> Tensor", pack);
-  library.def("unpack(Tensor message) -> Tensor[]", unpack);
+  // They read memory, so a tracer must not look into them.
+  constexpr auto kOpaque = c10::DispatchKey::CompositeExplicitAutograd;
+  library.def("pack(Tensor[] tensors, Device device) -> Tensor", torch::dispatch(kOpaque, pack));
+  library.def("unpack(Tensor message) -> Tensor[]", torch::dispatch(kOpaque, unpack));
 }
 
 }  // namespace isoloss::ops

@@ -52,6 +52,8 @@ TEST_F(Binding, NamesABadNormalizer) {
 TEST_F(Binding, NamesABadOut) {
   EXPECT_ERROR(cross_entropy_and_grad(logits_, labels_, {}, 1, logits_.to(at::kHalf)), "Float, but got Half");
   EXPECT_ERROR(cross_entropy_and_grad(logits_, labels_, {}, 1, logits_[0]), "but got [3, 5]");
+  EXPECT_ERROR(cross_entropy_and_grad(logits_, labels_, {}, 1, at::_neg_view(logits_)), "out must not be a negated");
+  EXPECT_ERROR(cross_entropy_and_grad(at::_neg_view(logits_), labels_), "logits must not be a negated");
   EXPECT_ERROR(cross_entropy_and_grad(logits_, labels_, {}, 1, at::zeros({5}).expand({2, 3, 5})), "overlap itself");
   EXPECT_ERROR(cross_entropy_and_grad(logits_.slice(2, 1), labels_, {}, 1, logits_.slice(2, 0, 4)), "lie apart");
 }

@@ -77,6 +77,26 @@ def test_autocast_applies_to_the_head_and_the_loss_stays_fp32():
         torch.testing.assert_close(*(torch.autograd.grad(each, weight, retain_graph=True) for each in (loss, want)))
 
 
+def in_a_flat_buffer(saved):
+    return torch.cat([saved.new_zeros(1), saved.flatten()])[1:].view(saved.shape)
+
+
+def transposed(saved):
+    return saved.mT.contiguous().mT if saved.dim() > 1 else saved
+
+
+@pytest.mark.parametrize("pack", [in_a_flat_buffer, transposed])
+def test_saved_tensors_may_come_back_in_another_layout(pack):
+    for op, arguments, options in samples():
+        inputs = [each for each in arguments if isinstance(each, torch.Tensor) and each.requires_grad]
+        if not inputs:
+            continue
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+            hooked = op(*arguments, **options)
+        losses = [each[0] if isinstance(each, tuple) else each for each in (hooked, op(*arguments, **options))]
+        torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), inputs) for loss in losses))
+
+
 def test_the_ops_work_in_inference_mode():
     with torch.inference_mode():
         logits, labels = torch.zeros(2, 4), torch.zeros(2, dtype=torch.long)
