@@ -45,6 +45,9 @@ struct Arguments {
   // In the place of drawn cases.
   std::vector<Replayed> replayed;
   std::vector<ReplayedLoss> replayed_losses;
+
+  // Of every architecture that transformers has.
+  bool is_sweep() const { return model == "all"; }
 };
 
 }  // namespace isoloss::cli

@@ -6,6 +6,7 @@
 
 #include "isoloss/conformance/interruption.h"
 #include "isoloss/conformance/kernel/loss_runner.h"
+#include "isoloss/conformance/selection.h"
 #include "python.h"
 #include "subjects.h"
 

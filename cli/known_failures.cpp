@@ -6,7 +6,7 @@
 #include <filesystem>
 
 #include "isoloss/conformance/diagnosis/catalogue.h"
-#include "isoloss/conformance/kernel/loss_runner.h"
+#include "isoloss/conformance/selection.h"
 #include "isoloss/reports/files.h"
 #include "isoloss/reports/input.h"
 #include "isoloss/reports/words.h"

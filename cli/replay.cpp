@@ -6,7 +6,7 @@
 
 #include "check.h"
 #include "isoloss/conformance/protocol.h"
-#include "isoloss/conformance/suites/kernel.h"
+#include "isoloss/conformance/selection.h"
 #include "isoloss/reports/input.h"
 #include "isoloss/reports/json.h"
 

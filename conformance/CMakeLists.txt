@@ -33,6 +33,7 @@ isoloss_library(conformance
   kernel/loss_trial.cpp
   lab.cpp
   runner.cpp
+  selection.cpp
   shrink.cpp
   suites/accumulation.cpp
   suites/features.cpp

@@ -38,13 +38,12 @@ void interrupt(const std::string& reason) {
   throw Interrupted(reason);
 }
 
-std::string interruption() {
-  if (caught == 0) return inner_reason;
-  return std::string("interrupted by ") + (caught == SIGINT ? "Ctrl-C" : caught == SIGTERM ? "SIGTERM" : "SIGHUP");
-}
-
 void throw_if_interrupted() {
-  if (const std::string reason = interruption(); !reason.empty()) throw Interrupted(reason);
+  if (caught != 0) {
+    const char* const cause = caught == SIGINT ? "Ctrl-C" : caught == SIGTERM ? "SIGTERM" : "SIGHUP";
+    throw Interrupted(std::string("interrupted by ") + cause);
+  }
+  if (!inner_reason.empty()) throw Interrupted(inner_reason);
 }
 
 }  // namespace isoloss::conformance

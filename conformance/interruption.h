@@ -19,7 +19,4 @@ void catch_interruptions();
 
 void throw_if_interrupted();
 
-// Empty while the run may go on.
-std::string interruption();
-
 }  // namespace isoloss::conformance

@@ -5,8 +5,8 @@
 
 #include "isoloss/conformance/describe.h"
 #include "isoloss/conformance/diagnosis/diagnose.h"
+#include "isoloss/conformance/judges.h"
 #include "isoloss/conformance/protocol.h"
-#include "isoloss/conformance/runner.h"
 #include "isoloss/conformance/shrink.h"
 
 namespace isoloss::conformance {
@@ -28,19 +28,6 @@ Failure failure_of(const Trial& trial, const Judgement& judgement, Seconds timeo
 }
 
 }  // namespace
-
-Judgement judge(const Property& property, const Trial& trial) {
-  switch (trial.observed.status) {
-    case Observation::Status::kCompleted:
-      return property.judge(trial);
-    case Observation::Status::kFailed:
-    case Observation::Status::kHung:
-      if (property.judges_failures) return property.judge(trial);
-      return {.outcome = Judgement::Outcome::kFails, .message = trial.observed.message};
-    default:
-      return {.outcome = Judgement::Outcome::kInconclusive};
-  }
-}
 
 // Shrinking must not wander from a wrong value to an unrelated crash.
 bool Investigation::fails_alike(const Property& property, const Trial& trial) const {

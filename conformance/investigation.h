@@ -10,8 +10,8 @@
 
 namespace isoloss::conformance {
 
-// The property's judgement of a trial. One in which the subject raised, died or hung fails every property.
-Judgement judge(const Property& property, const Trial& trial);
+inline constexpr const char* kNotRepeated =
+    "; but not in fresh processes, so the subject is not deterministic or keeps state between cases";
 
 // Turns a failed trial into findings. Several properties usually fail on the same one, and share its further runs.
 class Investigation {

@@ -61,6 +61,19 @@ std::string describe_update(const Weights& update, const Expected& want) {
 
 }  // namespace
 
+Judgement judge(const Property& property, const Trial& trial) {
+  switch (trial.observed.status) {
+    case Observation::Status::kCompleted:
+      return property.judge(trial);
+    case Observation::Status::kFailed:
+    case Observation::Status::kHung:
+      if (property.judges_failures) return property.judge(trial);
+      return {.outcome = Judgement::Outcome::kFails, .message = trial.observed.message};
+    default:
+      return {.outcome = Judgement::Outcome::kInconclusive};
+  }
+}
+
 void keep_worse(Judgement& worst, Judgement next) {
   if (worst.fails() || (worst.outcome == Outcome::kInconclusive && !next.fails())) return;
   if (next.outcome != Outcome::kHolds || next.share_of_tolerance() >= worst.share_of_tolerance())

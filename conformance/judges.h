@@ -8,6 +8,9 @@
 
 namespace isoloss::conformance {
 
+// The property's judgement of a trial. One in which the subject raised, died or hung fails every property.
+Judgement judge(const Property& property, const Trial& trial);
+
 // The loss that rank 0 logged for each step is the unsplit loss.
 Judgement judge_loss(const Trial& trial);
 

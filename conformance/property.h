@@ -66,7 +66,4 @@ struct Suite {
 
 const std::vector<Suite>& all_suites();
 
-// Null if there is none.
-const Property* property_named(const std::string& name);
-
 }  // namespace isoloss::conformance

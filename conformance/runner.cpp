@@ -1,7 +1,6 @@
 #include "isoloss/conformance/runner.h"
 
 #include <fmt/format.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 #include <set>
@@ -9,7 +8,9 @@
 #include "isoloss/conformance/draw.h"
 #include "isoloss/conformance/interruption.h"
 #include "isoloss/conformance/investigation.h"
+#include "isoloss/conformance/judges.h"
 #include "isoloss/conformance/lab.h"
+#include "isoloss/conformance/selection.h"
 
 namespace isoloss::conformance {
 namespace {
@@ -161,23 +162,6 @@ void conclude(Standing& standing) {
 }
 
 }  // namespace
-
-bool selects(const Settings& settings, const std::string& property) {
-  const auto has = [&](const std::string& suite) { return property.starts_with(suite + "/"); };
-  const auto matches = [&](const std::string& pattern) { return ::fnmatch(pattern.c_str(), property.c_str(), 0) == 0; };
-  return (settings.suites.empty() || std::ranges::any_of(settings.suites, has)) &&
-         (settings.properties.empty() || std::ranges::any_of(settings.properties, matches));
-}
-
-std::vector<const Property*> selected_properties(const Settings& settings) {
-  std::vector<const Property*> properties;
-  for (const Suite& suite : all_suites()) {
-    for (const Property& property : suite.properties) {
-      if (selects(settings, property.name)) properties.push_back(&property);
-    }
-  }
-  return properties;
-}
 
 std::vector<reports::Result> check(Subject& subject, Oracle& oracle, const Settings& settings,
                                    const ShowProgress& show_progress) {

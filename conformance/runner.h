@@ -13,15 +13,6 @@ namespace isoloss::conformance {
 
 using ShowProgress = std::function<void(const std::string& suite, const std::string& detail)>;
 
-// A subject that always runs out of time must not cost a time-out for every property.
-inline constexpr int kMostTimeouts = 4;
-
-inline constexpr const char* kNotRepeated =
-    "; but not in fresh processes, so the subject is not deterministic or keeps state between cases";
-
-bool selects(const Settings& settings, const std::string& property);
-std::vector<const Property*> selected_properties(const Settings& settings);
-
 // Draws cases, runs them on the subject and judges them. Gives one result for each selected property, with the
 // subject's name left for the caller to fill in. After an interruption, only for those that were settled.
 std::vector<reports::Result> check(Subject& subject, Oracle& oracle, const Settings& settings,

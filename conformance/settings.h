@@ -9,6 +9,9 @@
 
 namespace isoloss::conformance {
 
+// A subject that always runs out of time must not cost a time-out for every property.
+inline constexpr int kMostTimeouts = 4;
+
 // The user's own model, in the place of the case model.
 struct CustomModel {
   std::string name;

@@ -4,6 +4,7 @@
 
 #include "isoloss/conformance/diagnosis/kernel_hypotheses.h"
 #include "isoloss/conformance/draw.h"
+#include "isoloss/conformance/investigation.h"
 
 namespace isoloss::conformance {
 namespace {
@@ -121,14 +122,6 @@ class LossCheck {
 };
 
 }  // namespace
-
-std::vector<const LossProperty*> selected_loss_properties(const Settings& settings) {
-  std::vector<const LossProperty*> properties;
-  for (const LossProperty& property : kernel_properties()) {
-    if (selects(settings, property.name)) properties.push_back(&property);
-  }
-  return properties;
-}
 
 Result check_loss(LossFunction& function, const LossProperty& property, const Settings& settings) {
   LossCheck check(function, property);

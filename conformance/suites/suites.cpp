@@ -8,13 +8,4 @@ const std::vector<Suite>& all_suites() {
   return kSuites;
 }
 
-const Property* property_named(const std::string& name) {
-  for (const Suite& suite : all_suites()) {
-    for (const Property& property : suite.properties) {
-      if (property.name == name) return &property;
-    }
-  }
-  return nullptr;
-}
-
 }  // namespace isoloss::conformance

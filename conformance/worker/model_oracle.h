@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "isoloss/conformance/oracle.h"
-#include "isoloss/conformance/runner.h"
+#include "isoloss/conformance/settings.h"
 #include "isoloss/conformance/worker/worker.h"
 
 namespace isoloss::conformance {

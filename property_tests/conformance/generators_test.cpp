@@ -6,7 +6,7 @@
 #include "every_feature.h"
 #include "isoloss/conformance/describe.h"
 #include "isoloss/conformance/draw.h"
-#include "isoloss/conformance/runner.h"
+#include "isoloss/conformance/selection.h"
 #include "isoloss/conformance/shrink.h"
 
 namespace isoloss::conformance {

@@ -6,7 +6,7 @@
 
 #include "every_feature.h"
 #include "isoloss/conformance/draw.h"
-#include "isoloss/conformance/runner.h"
+#include "isoloss/conformance/selection.h"
 
 namespace isoloss::conformance {
 namespace {

@@ -12,6 +12,7 @@
 #include <sstream>
 
 #include "isoloss/conformance/runner.h"
+#include "isoloss/conformance/selection.h"
 #include "isoloss/conformance/worker/worker.h"
 #include "isoloss/subjects/in_process_engine.h"
 
