@@ -28,6 +28,7 @@ def test_a_short_window_is_divided_by_the_full_count(isoloss, long, environment)
 
 def test_options_reach_their_constructors_or_are_overridden(isoloss):
     options = ("split_batches=true", "sync_each_batch=true", "bucket_cap_mb=1", "gradient_accumulation_steps=7")
+    options += ("use_stateful_dataloader=true",)
     run = isoloss("check", "accelerate", "--suite", "state", "--cases", 2, *SMALL, *(f"--option={o}" for o in options))
     assert run.status == 0
     assert {"state/resume-update", "state/evaluation-ragged-tail"} <= run.results("pass").keys()

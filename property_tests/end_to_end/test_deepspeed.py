@@ -7,7 +7,8 @@ UNEVEN = {f"{suite}/uneven-tokens-{what}" for suite in ("accumulation", "world")
 ON_GROWTH = {"scaling/factor-update", "scaling/overflow-skips"}
 CONFIG = {
     "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": "auto"},
-    "bf16": {"enabled": True},
+    "bfloat16": {"enabled": True},
+    "communication_data_type": "bf16",
     "optimizer": {"type": "AdamW"},
     "gradient_clipping": 0.001,
 }
@@ -55,6 +56,13 @@ def test_the_current_release_is_wrong_only_in_fp16(isoloss, long):
 
 
 @pytest.mark.findings
+def test_the_monitor_gets_the_first_ranks_loss(isoloss):
+    run = isoloss("check", "deepspeed", "--variant=monitor", "--property=*/uneven-tokens-*", *SMALL)
+    assert run.results("pass").keys() == UNEVEN - {"world/uneven-tokens-loss"}
+    assert run.results("fail")["world/uneven-tokens-loss"]["diagnosis"]["fault"] == "loss-rank-local"
+
+
+@pytest.mark.findings
 def test_trainer_inherits_the_fp16_faults(isoloss, long):
     quick = ("--variant=zero3", "--property=scaling/factor-*", "--property=scaling/growth", *SMALL[2:])
     run = isoloss("check", "hf-trainer-deepspeed", *(() if long else quick))
@@ -64,12 +72,12 @@ def test_trainer_inherits_the_fp16_faults(isoloss, long):
 
 
 def test_a_config_selects_its_stage_and_dtype_and_loses_what_would_hide_a_fault(isoloss, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG), encoding="utf-16")
     run = isoloss("check", "deepspeed", "--option=config=config.json", "--property=*/uneven-tokens-*", *SMALL)
     assert {result["variant"] for result in run.report["results"]} == {"zero2-bf16"}
     assert run.results("pass").keys() == UNEVEN
     (note,) = run.report["subjects"][0]["notes"]
-    assert all(name in note for name in ("overridden", "gradient_clipping", "optimizer", "offload_optimizer"))
+    assert all(name in note for name in ("overridden", "clipping", "optimizer", "offload_optimizer", "communication"))
 
 
 def test_trainer_is_right_at_the_chosen_stage(isoloss):

@@ -57,12 +57,14 @@ def test_the_textbook_module_fails_and_the_mended_one_passes(isoloss, root):
     assert any("replaced by plain SGD" in note for note in textbook.report["subjects"][0]["notes"])
 
     options = (f"module={file}:WholeWindow", 'init={"lr": 5}', "gradient_clip_val=0.001", "inference_mode=false")
+    options += ("detect_anomaly=true",)
     mended = isoloss(
         "check", "lightning", "--suite", "world", "--cases", 1, *QUICK, *(f"--option={o}" for o in options)
     )
     assert mended.status == 0
     assert {"world/short-window-loss", "world/short-window-update"} <= mended.results("pass").keys()
-    assert any("gradient_clip_val is overridden" in note for note in mended.report["subjects"][0]["notes"])
+    notes = " ".join(mended.report["subjects"][0]["notes"])
+    assert all(f"{name} is overridden" in notes for name in ("gradient_clip_val", "detect_anomaly"))
 
 
 def test_a_module_of_the_older_package_that_builds_its_own_model(isoloss, tmp_path):

@@ -1,5 +1,6 @@
 """isoloss as its users get it: outside the checkout, in environments of their own."""
 
+import json
 import os
 import re
 import shutil
@@ -30,17 +31,24 @@ def uv(root):
     )
 
 
-def build_wheel(root, folder):
-    # Beside build/ and with the compiler's same name, so that the compiler's cache serves it.
+@pytest.fixture(scope="module")
+def cached(root):
+    """Variables for a build beside build/ and with the compiler's same name, so that the compiler's cache serves it."""
     compiler = re.findall(r"^CMAKE_CXX_COMPILER:\w+=(.*)", (root / "build/CMakeCache.txt").read_text(), re.M)[0]
-    settings = [f"-Cbuild-dir={root / 'build-wheel'}", "--no-build-isolation", "--no-deps"]
-    run(sys.executable, "-m", "pip", "wheel", *settings, "-w", folder, root, CXX=compiler)
-    (wheel,) = folder.glob("isoloss-*.whl")
-    return wheel
+    return {"CXX": compiler, "SKBUILD_BUILD_DIR": "build-wheel"}
 
 
-def test_a_new_users_way_from_the_wheel_to_a_regression(root, tmp_path, uv):
-    wheel = build_wheel(root, tmp_path)
+@pytest.fixture
+def older_torch(tmp_path, uv):
+    home = tmp_path / "env"
+    uv("venv", "--seed", "--python", sys.executable, home)
+    uv("pip", "install", "--python", home, "torch==2.11.0", "numpy")
+    return home
+
+
+def test_a_new_users_way_from_the_wheel_to_a_regression(root, tmp_path, uv, cached):
+    run(sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "-w", tmp_path, root, **cached)
+    (wheel,) = tmp_path.glob("isoloss-*.whl")
     assert f"torch{metadata.version('torch').replace('+', '.')}" in wheel.name
     home, project = tmp_path / "env", tmp_path / "project"
     uv("venv", "--python", sys.executable, home)
@@ -82,15 +90,25 @@ def test_a_new_users_way_from_the_wheel_to_a_regression(root, tmp_path, uv):
 
 
 @pytest.mark.long
-def test_pip_builds_from_git_against_an_older_torch_and_keeps_it(root, tmp_path, uv):
-    home = tmp_path / "env"
-    uv("venv", "--seed", "--python", sys.executable, home)
-    uv("pip", "install", "--python", home, "torch==2.11.0", "numpy")
-    run(home / "bin/pip", "install", f"git+file://{root}")
-    assert "torch==2.11.0" in run(home / "bin/pip", "freeze")
-    assert "0.693" in run(home / "bin/python", "-c", USE_OPS)
-    run(home / "bin/isoloss", "check", "engine", "--suite", "world", "--cases", "1", cwd=tmp_path)
-    run(home / "bin/isoloss", "check-loss", "--cases", "1", cwd=tmp_path)
+def test_pip_builds_from_git_against_an_older_torch_and_keeps_it(root, tmp_path, older_torch, cached):
+    programs = older_torch / "bin"
+    run(programs / "pip", "install", f"git+file://{root}", **cached)
+    assert "torch==2.11.0" in run(programs / "pip", "freeze")
+    assert "0.693" in run(programs / "python", "-c", USE_OPS)
+    run(programs / "isoloss", "check", "engine", "--suite", "world", "--cases", "1", cwd=tmp_path)
+    run(programs / "isoloss", "check-loss", "--cases", "1", cwd=tmp_path)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("installer", ["uv", "pipx"])
+def test_a_separate_tool_checks_an_older_torch_and_keeps_it(root, tmp_path, uv, older_torch, cached, installer):
+    before = run(older_torch / "bin/pip", "freeze")
+    places = {"UV_TOOL_DIR": "tools", "UV_TOOL_BIN_DIR": "bin", "PIPX_HOME": "pipx", "PIPX_BIN_DIR": "bin"}
+    variables = {name: str(tmp_path / folder) for name, folder in places.items()} | cached
+    uv("tool", *(() if installer == "uv" else ("run", "pipx")), "install", f"git+file://{root}", **variables)
+    run(tmp_path / "bin/isoloss", "check", "ddp", *FEW, "--python", older_torch, "--json", "report.json", cwd=tmp_path)
+    assert json.loads((tmp_path / "report.json").read_text())["subjects"][0]["versions"]["torch"] == "2.11.0"
+    assert run(older_torch / "bin/pip", "freeze") == before
 
 
 def test_an_outside_project_links_the_installed_libraries(root, tmp_path):
@@ -101,13 +119,14 @@ def test_an_outside_project_links_the_installed_libraries(root, tmp_path):
     assert "loss 1.38629 on " in run(tmp_path / "build/one_step")
 
 
-def test_the_action_writes_a_summary(root, tmp_path):
+@pytest.mark.parametrize("job_has_isoloss", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_the_action_writes_a_summary(root, tmp_path, cached, job_has_isoloss):
     shutil.copy(root / "examples/wrong_loop.py", tmp_path / "$(touch oops).py")
     (tmp_path / "old.json").write_text('{"schema": "isoloss.report/1", "results": []}')
     inputs = {"INPUT_ARGUMENTS": f"'$(touch oops).py:train' {' '.join(FEW)}", "INPUT_PYTHON": sys.executable}
     inputs |= {"INPUT_BASELINE": "old.json", "INPUT_OUT": "out", "RUNNER_TEMP": str(tmp_path)}
     inputs |= {"GITHUB_OUTPUT": "outputs", "GITHUB_STEP_SUMMARY": "summary"}
-    inputs |= {"PATH": f"{root}/.venv/bin:{os.environ['PATH']}"}
+    inputs |= {"PATH": f"{root}/.venv/bin:{os.defpath}" if job_has_isoloss else os.defpath} | cached
     run(sys.executable, root / "packaging/action.py", "locate", cwd=tmp_path, **inputs)
     run(sys.executable, root / "packaging/action.py", "check", cwd=tmp_path, status=1, **inputs)
     summary = (tmp_path / "summary").read_text()
@@ -120,3 +139,9 @@ def test_the_action_writes_a_summary(root, tmp_path):
     ]
     assert ET.parse(tmp_path / "out/junit.xml").getroot().get("failures") == "1"
     assert not (tmp_path / "oops").exists()
+
+    if not job_has_isoloss:  # The next job gets the wheel from the cache, and needs no compiler.
+        shutil.rmtree(tmp_path / "isoloss")
+        (tmp_path / "summary").unlink()
+        run(sys.executable, root / "packaging/action.py", "check", cwd=tmp_path, status=1, **inputs | {"CXX": "false"})
+        assert (tmp_path / "summary").read_text() == summary

@@ -41,7 +41,7 @@ def test_torch_pipelining_routes_no_keyword(isoloss, long, environment):
 
 
 def test_deepspeed_casts_and_deadlocks_by_class_name(isoloss, long, environment):
-    quick = (*only("split-*", "class-names*", "float-value"), *SMALL)
+    quick = (*only("split-*", "class-names*", "float-value", "checkpointing"), *SMALL)
     for arguments in ((), ("--python", environment("deepspeed-0.19.5", "deepspeed==0.19.5"))) if long else (quick,):
         run = isoloss("check", "deepspeed-pipeline", *arguments)
         assert "error" not in run.verdicts()
@@ -51,7 +51,7 @@ def test_deepspeed_casts_and_deadlocks_by_class_name(isoloss, long, environment)
         assert "waiting" in failed["float-value"]["message"]
         assert hung.keys() == {"class-names-float"}
         assert all(f"Rank {rank} is at" in hung["class-names-float"]["details"] for rank in (0, 1))
-        assert run.results("pass").keys() >= SPLITS
+        assert run.results("pass").keys() >= SPLITS | {"pipeline/checkpointing"}
         if long:
             assert failed.keys() == {"class-names", "float-value", "strided-value", "clipping", "ends"}
             assert PLAIN | {"labels-at-first", "tied-weights", "changing-shapes"} <= pipeline(run, "pass").keys()

@@ -16,6 +16,14 @@ def trains_on_padding(samples):
     return collate(samples, label_pad=0)
 """
 
+OTHER_API = """
+import transformers
+
+class Other(transformers.Trainer):
+    def __init__(self, network):
+        super().__init__(network)
+"""
+
 
 @pytest.mark.parametrize("subject", ["hf-trainer", "trl-sft"])
 def test_the_current_release_trains_right(isoloss, long, subject):
@@ -72,10 +80,20 @@ def test_a_subclass_that_ignores_the_count_fails_and_the_mended_one_passes(isolo
 
 def test_label_smoothing_and_a_collator_are_used_and_clipping_is_overridden(isoloss, tmp_path):
     (tmp_path / "mine.py").write_text(COLLATOR)
-    options = ("label_smoothing_factor=0.2", "collator=mine.py:collate", "max_grad_norm=0.001")
+    options = ["label_smoothing_factor=0.2", "collator=mine.py:collate", 'accelerator_config={"split_batches": true}']
+    overridden = {"max_grad_norm": 0.001, "ddp_backend": "nccl", "dataloader_num_workers": 2, "fsdp": "full_shard"}
+    options += [f"{name}={value}" for name, value in overridden.items()]
     run = isoloss("check", "hf-trainer", *ONLY_UNEVEN, *SMALL, *(f"--option={option}" for option in options))
     assert run.results("pass").keys() == UNEVEN
-    assert any("max_grad_norm is overridden" in note for note in run.report["subjects"][0]["notes"])
+    notes = " ".join(run.report["subjects"][0]["notes"])
+    assert all(name in notes for name in (*overridden, "split_batches"))
+
+
+def test_a_trainer_with_another_api_is_an_error_and_no_finding(isoloss, tmp_path):
+    (tmp_path / "mine.py").write_text(OTHER_API)
+    run = isoloss("check", "mine.py:Other", "--property", "accumulation/equal-tokens-loss", *SMALL)
+    assert run.verdicts() == {"error"}
+    assert "transformers 5." in run.results()["accumulation/equal-tokens-loss"]["message"]
 
 
 def test_a_collator_that_trains_on_padding_fails(isoloss, tmp_path):

@@ -121,6 +121,8 @@ def configured(
         dropped["unused-parameter"] = "under ddp_static_graph every micro-batch must use the same parameters"
     if "accelerator_config" in arguments:
         notes.append("split_batches and dispatch_batches are overridden: each case deals out the batches.")
+    if arguments.get("fsdp"):
+        notes.append("On a CPU, Accelerate ignores fsdp and shards nothing. The subject fsdp2 does shard there.")
     if arguments.get("average_tokens_across_devices") is False:
         notes.append("average_tokens_across_devices=false asks for a mean on each rank, which is no token-mean.")
     if trainer:
