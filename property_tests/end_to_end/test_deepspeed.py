@@ -24,6 +24,18 @@ def assert_divided_by_the_factor(result):
 
 
 @pytest.mark.findings
+@pytest.mark.long
+def test_0_18_0_loses_micro_batches_at_zero_2(isoloss, environment):
+    python = environment("deepspeed-0.18", "deepspeed==0.18.0", "torch==2.11.0")
+    run = isoloss("check", "deepspeed", "--python", python, "--property=*/uneven-tokens-*", *SMALL)
+    for variant in {result["variant"] for result in run.report["results"]}:
+        lost = {name for name in UNEVEN if name.endswith("update") and variant.startswith("zero2")}
+        assert run.results("pass", variant).keys() == UNEVEN - lost
+        assert {run.results("fail", variant)[name]["diagnosis"]["fault"] for name in lost} <= {"micro-batch-lost"}
+    assert len(run.results("fail")) == 2
+
+
+@pytest.mark.findings
 def test_0_19_5_divides_twice_behind_a_tuple_and_by_the_fp16_factor(isoloss, long, environment):
     python = environment("deepspeed-0.19.5", "deepspeed==0.19.5")
     stages = (0, 1, 2, 3) if long else (0, 3)
