@@ -8,11 +8,13 @@
 namespace isoloss::reports {
 namespace {
 
-// Failures without a name go together only if the measurement says the same of them.
-std::string cause_of(const Result& result) {
+// Failures without a name go together only if the measurement says the same of them. That says little, so those of two
+// variants must also have shown first in the same property, which `firsts` remembers.
+std::string cause_of(const Result& result, std::map<std::string, std::string>& firsts) {
   std::string cause = fmt::format("{}", fmt::join(faults_of(result), " "));
   if (cause.empty() && result.diagnosis && result.diagnosis->divisors) {
     cause = result.diagnosis->divisors->fits ? "another weighting" : "no weighting";
+    cause += firsts.try_emplace(title_of(result) + cause, result.property).first->second;
   } else if (cause.empty()) {
     cause = result.counterexample && result.details.empty() ? result.counterexample->summary : result.message;
     cause += name_of(result.verdict);
@@ -48,7 +50,8 @@ std::vector<Group> group_by_cause(const Report& report) {
   std::erase_if(unexpected, [](const Result* result) {
     return !is_finding(result->verdict) && result->verdict != Verdict::kError;
   });
-  std::vector<Group> groups = group_by(unexpected, cause_of);
+  std::map<std::string, std::string> firsts;
+  std::vector<Group> groups = group_by(unexpected, [&](const Result& result) { return cause_of(result, firsts); });
   for (Group& group : groups) {
     // Sizes that differ by a few digits are the same, and then the suites' order puts the plainest property first.
     const size_t least = size_of_case(std::ranges::min(group, {}, size_of_case));

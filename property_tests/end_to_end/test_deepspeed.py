@@ -14,6 +14,11 @@ CONFIG = {
 }
 
 
+@pytest.fixture(scope="module")
+def deepspeed_0_18(environment):
+    return environment("deepspeed-0.18", "deepspeed==0.18.0", "torch==2.11.0")
+
+
 def variants(*names):
     return [f"--variant={name}" for name in names]
 
@@ -25,14 +30,26 @@ def assert_divided_by_the_factor(result):
 
 @pytest.mark.findings
 @pytest.mark.long
-def test_0_18_0_loses_micro_batches_at_zero_2(isoloss, environment):
-    python = environment("deepspeed-0.18", "deepspeed==0.18.0", "torch==2.11.0")
-    run = isoloss("check", "deepspeed", "--python", python, "--property=*/uneven-tokens-*", *SMALL)
-    for variant in {result["variant"] for result in run.report["results"]}:
-        lost = {name for name in UNEVEN if name.endswith("update") and variant.startswith("zero2")}
-        assert run.results("pass", variant).keys() == UNEVEN - lost
-        assert {run.results("fail", variant)[name]["diagnosis"]["fault"] for name in lost} <= {"micro-batch-lost"}
-    assert len(run.results("fail")) == 2
+@pytest.mark.parametrize(
+    ("subject", "wrong", "fault"),
+    [
+        (("deepspeed", "--variant=zero2-fp32"), "accumulation/uneven-tokens", "micro-batch-lost"),
+        (("deepspeed", "--variant=zero0-bf16"), "world/several-steps", None),
+        (("deepspeed", "--variant=zero3-fp32"), "outputs/unused-parameter", None),
+        (("deepspeed-pipeline",), "world/equal-tokens", "not-divided"),
+    ],
+)
+def test_0_18_0_gets_four_updates_wrong(isoloss, deepspeed_0_18, subject, wrong, fault):
+    run = isoloss("check", *subject, "--python", deepspeed_0_18, f"--property={wrong}-*", *SMALL)
+    assert run.results("fail")[f"{wrong}-update"]["diagnosis"]["fault"] == fault
+
+
+@pytest.mark.findings
+@pytest.mark.long
+def test_0_18_0_is_right_at_zero_1(isoloss, deepspeed_0_18):
+    run = isoloss("check", "deepspeed", "--variant=zero1-fp32", "--python", deepspeed_0_18, *SMALL)
+    assert run.status == 0
+    assert run.results("pass").keys() >= UNEVEN
 
 
 @pytest.mark.findings

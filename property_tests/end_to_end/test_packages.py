@@ -38,6 +38,14 @@ def cached(root):
     return {"CXX": compiler, "SKBUILD_BUILD_DIR": "build-wheel"}
 
 
+@pytest.fixture(scope="module")
+def wheel(root, tmp_path_factory, cached):
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "-w", folder, root, **cached)
+    (wheel,) = folder.glob("isoloss-*.whl")
+    return wheel
+
+
 @pytest.fixture
 def older_torch(tmp_path, uv):
     home = tmp_path / "env"
@@ -46,9 +54,7 @@ def older_torch(tmp_path, uv):
     return home
 
 
-def test_a_new_users_way_from_the_wheel_to_a_regression(root, tmp_path, uv, cached):
-    run(sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "-w", tmp_path, root, **cached)
-    (wheel,) = tmp_path.glob("isoloss-*.whl")
+def test_a_new_users_way_from_the_wheel_to_a_regression(root, tmp_path, uv, wheel):
     assert f"torch{metadata.version('torch').replace('+', '.')}" in wheel.name
     home, project = tmp_path / "env", tmp_path / "project"
     uv("venv", "--python", sys.executable, home)
@@ -101,11 +107,12 @@ def test_pip_builds_from_git_against_an_older_torch_and_keeps_it(root, tmp_path,
 
 @pytest.mark.long
 @pytest.mark.parametrize("installer", ["uv", "pipx"])
-def test_a_separate_tool_checks_an_older_torch_and_keeps_it(root, tmp_path, uv, older_torch, cached, installer):
+def test_a_separate_tool_checks_an_older_torch_and_keeps_it(tmp_path, uv, older_torch, wheel, installer):
     before = run(older_torch / "bin/pip", "freeze")
     places = {"UV_TOOL_DIR": "tools", "UV_TOOL_BIN_DIR": "bin", "PIPX_HOME": "pipx", "PIPX_BIN_DIR": "bin"}
-    variables = {name: str(tmp_path / folder) for name, folder in places.items()} | cached
-    uv("tool", *(() if installer == "uv" else ("run", "pipx")), "install", f"git+file://{root}", **variables)
+    variables = {name: str(tmp_path / folder) for name, folder in places.items()}
+    command = ("install", "--with", TORCH) if installer == "uv" else ("run", "pipx", "install", "--preinstall", TORCH)
+    uv("tool", *command, wheel, **variables)
     run(tmp_path / "bin/isoloss", "check", "ddp", *FEW, "--python", older_torch, "--json", "report.json", cwd=tmp_path)
     assert json.loads((tmp_path / "report.json").read_text())["subjects"][0]["versions"]["torch"] == "2.11.0"
     assert run(older_torch / "bin/pip", "freeze") == before

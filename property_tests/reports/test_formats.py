@@ -127,3 +127,15 @@ def test_the_page_works_offline_in_both_schemes_and_when_narrow(isoloss, tmp_pat
     browser.get((tmp_path / "nasty.html").as_uri())
     assert browser.find_elements("css selector", "script") == []
     assert "<script>alert(1)</script>" in browser.find_element("css selector", "article").text
+
+
+def test_unnamed_failures_of_two_variants_are_one_cause_only_if_they_start_alike(isoloss, saved):
+    divisors = {"of": "update", "observed": [1], "expected": [2], "residual": 0.5, "fits": False}
+    failed = {"verdict": "fail", "diagnosis": {"divisors": divisors}}
+    places = [("a", "world/one"), ("a", "world/two"), ("b", "world/one"), ("c", "outputs/three")]
+    out = isoloss("render", saved("saved.json", *(failed | {"variant": v, "property": p} for v, p in places))).out
+    assert [line for line in out.splitlines() if line.startswith(("FAIL", "  Also"))] == [
+        "FAIL  ddp [a]  world/one",
+        "  Also:  world/two; under b",
+        "FAIL  ddp [c]  outputs/three",
+    ]
