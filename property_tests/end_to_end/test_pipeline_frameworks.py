@@ -51,7 +51,8 @@ def test_deepspeed_casts_and_deadlocks_by_class_name(isoloss, long, environment)
         assert "waiting" in failed["float-value"]["message"]
         assert hung.keys() == {"class-names-float"}
         assert all(f"Rank {rank} is at" in hung["class-names-float"]["details"] for rank in (0, 1))
-        assert run.results("pass").keys() >= SPLITS | {"pipeline/checkpointing"}
+        assert run.results("pass").keys() >= SPLITS
+        assert "checkpointing" in pipeline(run, "unsupported" if "--python" in arguments else "pass")
         if long:
             assert failed.keys() == {"class-names", "float-value", "strided-value", "clipping", "ends"}
             assert PLAIN | {"labels-at-first", "tied-weights", "changing-shapes"} <= pipeline(run, "pass").keys()

@@ -37,6 +37,15 @@ class Tie(nn.Identity):
         self.weight = weight
 
 
+def require_checkpointing() -> None:
+    """Releases such as 0.19 make a device stream for each checkpoint, and a CPU has none."""
+    if deepspeed.get_accelerator().Stream is None:
+        try:
+            deepspeed.checkpointing.non_reentrant_checkpoint(torch.neg, torch.zeros(1))
+        except TypeError:
+            raise isoloss.Unsupported("this release checkpoints activations only on a device with streams") from None
+
+
 def build(case: isoloss.Case, relay: tuple[str, ...]) -> Any:
     model = case.model()
     head = model.get_parameter("lm_head.weight")
@@ -62,6 +71,7 @@ def build(case: isoloss.Case, relay: tuple[str, ...]) -> Any:
         "gradient_clipping": case.max_grad_norm or 0.0,
     }
     if case.pipeline.checkpoint:
+        require_checkpointing()
         # The reentrant kind gives no gradient to a first stage whose inputs are integers.
         config["pipeline"] = {"activation_checkpoint_interval": 2, "use_reentrant": False}
     optimizer = torch.optim.SGD(module.parameters(), lr=case.lr)
