@@ -1,5 +1,7 @@
 #include "isoloss/conformance/lab.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 
 namespace isoloss::conformance {
@@ -10,6 +12,8 @@ Trial Lab::run_in_full(const Case& c, bool fresh) {
   const Seconds taken = std::chrono::steady_clock::now() - start;
   if (trial.observed.status == Observation::Status::kCompleted) slowest_ = std::max(slowest_, taken);
   if (trial.observed.status == Observation::Status::kHung && taken >= timeout_) ++timeouts_;
+  // Tensors of ever new shapes leave holes in glibc's heap that it does not reuse, so a long run would keep growing.
+  ::malloc_trim(0);
   return trial;
 }
 

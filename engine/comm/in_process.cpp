@@ -21,6 +21,8 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
 struct FinishedWork : c10d::Work {
   FinishedWork() { finish(); }
+  // c10d's own wait leaks a small block for each thread that calls it.
+  bool wait(std::chrono::milliseconds /*timeout*/) override { return true; }
 };
 
 const at::Tensor& only_tensor(const char* op, const std::vector<at::Tensor>& tensors) {
