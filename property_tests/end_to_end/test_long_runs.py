@@ -1,4 +1,8 @@
 import json
+import os
+import subprocess
+
+import pytest
 
 WATCHED = """
 import json, os, re, pathlib, isoloss
@@ -26,3 +30,15 @@ def test_memory_and_descriptors_of_rank_worker_and_runner_stay_flat(isoloss, roo
     for (memory, descriptors), (later_memory, later_descriptors) in zip(usage[len(usage) // 4], usage[-1], strict=True):
         assert later_memory < memory + 16_000  # KiB
         assert later_descriptors == descriptors
+
+
+@pytest.mark.long
+def test_the_in_process_engine_does_not_grow_the_runner(root, tmp_path):
+    def peak(cases):
+        command = [root / ".venv/bin/isoloss", "check", "--property=world/uneven-tokens-update", f"--cases={cases}"]
+        with subprocess.Popen(command, cwd=tmp_path) as runner:
+            _, status, usage = os.wait4(runner.pid, 0)
+        assert status == 0
+        return usage.ru_maxrss
+
+    assert peak(600) < peak(200) + 20_000  # KiB
