@@ -162,7 +162,8 @@ Detection measure_detection(const Plan& plan) {
 Alarms measure_alarms(const Plan& plan) {
   Alarms alarms;
   std::mutex mutex;
-  size_t next = 0;
+  const size_t first = plan.first_seed - 1;
+  size_t next = first;
   in_parallel(plan.jobs, [&] {
     conformance::Worker worker = worker_for("right_loops.py");
     conformance::LoadedSubject loaded = worker.load();
@@ -172,7 +173,7 @@ Alarms measure_alarms(const Plan& plan) {
     const size_t count = loaded.variants.size();
     std::unique_lock lock(mutex);
     // Each subject has a turn, however few cases are asked for, and each turn has a seed of its own.
-    while (count > 0 && (next < count || std::reduce(alarms.cases.begin(), alarms.cases.end()) < plan.cases)) {
+    while (count > 0 && (next < first + count || std::reduce(alarms.cases.begin(), alarms.cases.end()) < plan.cases)) {
       const size_t turn = next++;
       Counted subject(*loaded.variants[turn % count]);
       lock.unlock();

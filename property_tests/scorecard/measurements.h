@@ -10,6 +10,7 @@ namespace isoloss::scorecard {
 struct Plan {
   int seeds = 20;
   int64_t cases = 100'000;
+  int first_seed = 1;
   int jobs = 2;
   bool every_property = false;
   std::string only = "*";
