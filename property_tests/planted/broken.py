@@ -1,5 +1,6 @@
 """Subjects that do not get as far as a result, or that get there badly."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -47,6 +48,40 @@ def deadlocks(case):
     dist.recv(torch.zeros(1), (case.rank + 1) % case.world_size)
 
 
+@contextlib.contextmanager
+def _crowded_groups(count, policy, seconds):
+    """New groups whose threads share one core with processes that spin for so long."""
+    earlier = set(os.listdir("/proc/self/task"))
+    groups = [dist.new_group() for _ in range(count)]
+    threads = [int(thread) for thread in set(os.listdir("/proc/self/task")) - earlier]
+    core = min(os.sched_getaffinity(0))
+    spin = ["timeout", str(seconds), "taskset", "-c", str(core), "sh", "-c", "while :; do :; done"]
+    spinners = [subprocess.Popen(spin) for _ in range(2)]
+    for thread in threads:
+        os.sched_setaffinity(thread, {core})
+        os.sched_setscheduler(thread, policy, os.sched_param(0))
+    yield groups
+    for spinner in spinners:
+        spinner.terminate()
+        spinner.wait()
+
+
+def deadlocks_on_a_busy_machine(case):
+    with _crowded_groups(6, os.SCHED_BATCH, seconds=100):
+        deadlocks(case)
+
+
+def waits_for_a_core(case):
+    with _crowded_groups(1, os.SCHED_IDLE, seconds=3) as (group,):
+        (dist.recv if case.rank else dist.send)(torch.zeros(2**20), 1 - case.rank, group)
+    right_loop(case)
+
+
+def waits_for_a_slow_rank(case):
+    time.sleep(1.5 * case.rank)
+    right_loop(case)
+
+
 def reports_nothing(case):
     print("so much to say")
 
@@ -92,7 +127,11 @@ def looks_at_its_sockets(case):
     assert listening == {"0100007F"}, listening
 
 
-WAYS = {name: way for name, way in list(globals().items()) if getattr(way, "__module__", None) == __name__}
+WAYS = {
+    name: way
+    for name, way in list(globals().items())
+    if getattr(way, "__module__", None) == __name__ and not name.startswith("_")
+}
 
 
 def train(case):

@@ -105,8 +105,7 @@ class Group:
         """The replies in the order of their coming, and whether the ranks that gave none are deadlocked."""
         replies: dict[int, Reply] = {}
         deadline = time.monotonic() + timeout
-        marks: list[str | None] = []
-        asleep_since = time.monotonic()
+        sleep = stalls.Sleep()
         while waiting := [rank for rank in range(len(self.pids)) if rank not in replies]:
             ready = wait([self.runner, *(self.pipes[rank] for rank in waiting)], _POLL_SECONDS)
             if self.runner in ready:
@@ -121,11 +120,8 @@ class Group:
             if has_failed_elsewhere:
                 deadline = min(deadline, now + _ELSEWHERE_SECONDS) if has_failed_elsewhere() else deadline
                 continue
-            previous, marks = marks, [stalls.sleep_mark(self.pids[rank]) for rank in waiting]
+            asleep = sleep.seconds([self.pids[rank] for rank in waiting])
             is_lost = any(reply["status"] != "ok" for reply in replies.values())
-            if None in marks or marks != previous:
-                asleep_since = now
-            asleep = now - asleep_since
             if is_lost and asleep > _STRANDED_SECONDS:
                 return replies, True
             if asleep > _DEADLOCK_SECONDS and all(stalls.is_communicating(self.stack(rank)) for rank in waiting):
