@@ -1,3 +1,5 @@
+from importlib import metadata
+
 import pytest
 
 SMALL = ("--max-world", 2, "--shrink-time", 0)
@@ -8,7 +10,7 @@ SHORT_WINDOW = {
 
 @pytest.mark.findings
 def test_a_short_window_is_divided_by_the_full_count(isoloss, long, environment):
-    releases = {"1.16.0": ()}
+    releases = {metadata.version("accelerate"): ()}
     if long:
         releases["1.13.0"] = (
             "--python",

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -59,8 +60,15 @@ def test_asking_for_a_gpu_that_is_not_there_is_a_clear_error(isoloss, root, has_
     assert ("this machine has no GPU" if has_cuda else "this build has no NCCL") in step.stderr
 
 
-def test_gpu_check_runs_its_logic_on_the_cpu(isoloss, root, tmp_path, validate):
-    subprocess.run([root / "scripts/gpu-check", "--device", "cpu"], cwd=tmp_path, check=True)
+@pytest.fixture
+def gpu_check(root, monkeypatch):
+    """The script, with the tests' own torch. The caller's PYTHON may name the bare interpreter that made .venv."""
+    monkeypatch.setenv("PYTHON", sys.executable)
+    return root / "scripts/gpu-check"
+
+
+def test_gpu_check_runs_its_logic_on_the_cpu(isoloss, gpu_check, tmp_path, validate):
+    subprocess.run([gpu_check, "--device", "cpu"], cwd=tmp_path, check=True)
     report = json.loads((tmp_path / "gpu-check.json").read_text())
     validate(report)
     assert [each["verdict"] for each in report["results"]] == ["pass", "pass", "unsupported", "unsupported"]
@@ -71,8 +79,8 @@ def test_gpu_check_runs_its_logic_on_the_cpu(isoloss, root, tmp_path, validate):
 
 
 @pytest.mark.long
-def test_gpu_check_builds_without_other_libraries(root, tmp_path, has_cuda):
-    done = subprocess.run([root / "scripts/gpu-check"], cwd=tmp_path, capture_output=True, text=True)
+def test_gpu_check_builds_without_other_libraries(root, gpu_check, tmp_path, has_cuda):
+    done = subprocess.run([gpu_check], cwd=tmp_path, capture_output=True, text=True)
     if has_cuda and not torch.cuda.is_available():
         assert "everything is built, but this machine has no GPU" in done.stderr
         assert not re.search("hwy|fmt|nlohmann|Boost|GTest", (root / "build-gpu/CMakeCache.txt").read_text())
