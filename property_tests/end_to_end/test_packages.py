@@ -17,7 +17,9 @@ USE_OPS = "import torch, isoloss.ops as o; print(o.cross_entropy(torch.zeros(1, 
 
 
 def run(*command, cwd=None, status=0, **variables):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
+    # Where no bytecode may be written, a new environment compiles torch again for every import of it.
+    unset = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    environment = {name: value for name, value in os.environ.items() if name not in unset} | variables
     done = subprocess.run([*map(str, command)], cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout + done.stderr
