@@ -43,6 +43,15 @@ struct Diagnosis {
   std::string measurement;  // the divisors in words
 };
 
+// How a property fails. It tells two failures apart when neither has a named cause.
+struct Symptom {
+  // What is wrong: "loss", "update", "gradient", "steps" and so on, "hang", or "raises" and the exception's type.
+  std::string kind;
+  // How far a wrong value lies from the right one, relative to the right one. It is measured on a case that depends on
+  // the property alone, so that it is the same for every seed. NaN if the value is not finite.
+  std::optional<double> size;
+};
+
 // One case's reported loss, beside that of the unsplit batch.
 struct LossPoint {
   int accumulation_steps = 1;
@@ -70,6 +79,7 @@ struct Result {
   std::optional<Counterexample> counterexample;
   std::optional<std::string> repro;
   std::optional<Diagnosis> diagnosis;
+  std::optional<Symptom> symptom;  // of a finding; reports of the first release have none
   std::string script;  // the repro script: its body, and once it is saved all of it
   bool known = false;  // the known-failures file expects this finding
   std::vector<LossPoint> losses;
