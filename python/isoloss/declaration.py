@@ -38,6 +38,9 @@ class Declaration:
     loss_resolution: float = 0.0
     uniform_rows: bool = False
     uniform_shapes: bool = False
+    padding: Literal["any", "right"] = "any"
+    short_windows: bool = True
+    equal_counts: bool = False
     empty_step: bool = False
     stages: int | None = None
     schedules: tuple[str, ...] = ("gpipe",)
@@ -54,6 +57,7 @@ class Declaration:
 
     def __post_init__(self) -> None:
         _require_choice("reduction", self.reduction, ("token-mean", "batch-mean"))
+        _require_choice("padding", self.padding, ("any", "right"))
         _require_choice("model", self.model, ("plain", "hf"))
         for name, choices in (("dtypes", DTYPES), ("losses", LOSSES), ("features", FEATURES), ("schedules", SCHEDULES)):
             given = getattr(self, name)

@@ -47,7 +47,7 @@ class Subject:
         private = ("options", "configure", "notes")
         variants = [
             {key: value for key, value in vars(each).items() if key not in private}
-            | {"default_world": self.default_world}
+            | {"default_world": self.default_world, "is_adapter": self.is_adapter}
             for each in self.variants.values()
         ]
         notes = dict.fromkeys(note for each in self.variants.values() for note in each.notes)
