@@ -12,15 +12,19 @@ isoloss_library(conformance
   describe.cpp
   diagnosis/catalogue.cpp
   diagnosis/diagnose.cpp
+  diagnosis/differences.cpp
   diagnosis/divisors.cpp
   diagnosis/fit.cpp
   diagnosis/hypotheses.cpp
   diagnosis/inquiry.cpp
   diagnosis/kernel_hypotheses.cpp
+  diagnosis/optimizer_hypotheses.cpp
   diagnosis/pipeline_hypotheses.cpp
+  diagnosis/precision_hypotheses.cpp
   diagnosis/reweighting.cpp
   diagnosis/scaling_hypotheses.cpp
   diagnosis/step_hypotheses.cpp
+  diagnosis/unsplit.cpp
   diagnosis/weightings.cpp
   draw.cpp
   expectation.cpp
@@ -32,12 +36,14 @@ isoloss_library(conformance
   kernel/loss_runner.cpp
   kernel/loss_trial.cpp
   lab.cpp
+  property.cpp
   runner.cpp
   selection.cpp
   shrink.cpp
   suites/accumulation.cpp
   suites/features.cpp
   suites/kernel.cpp
+  suites/objectives.cpp
   suites/outputs.cpp
   suites/pipeline.cpp
   suites/precision.cpp

@@ -68,6 +68,12 @@ bool has_uniform_rows(const Case& c) {
   return !any_micro_batch(c, [&](const Step&, const MicroBatch& b) { return b.size() != c.steps[0][0][0].size(); });
 }
 
+bool has_left_padding(const Case& c) {
+  return any_micro_batch(c, [](const Step&, const MicroBatch& batch) {
+    return std::ranges::any_of(batch, [](const Sample& sample) { return sample.attention_mask.front() == 0; });
+  });
+}
+
 bool overflows(const Case& c, const Step& step) {
   return c.model.overflows && std::ranges::any_of(samples_in_order(step), [&](const Sample& sample) {
            return std::ranges::count(sample.input_ids, c.model.special_token()) > 0;

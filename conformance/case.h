@@ -152,6 +152,7 @@ bool has_empty_micro_batch(const Case& c);
 bool has_empty_step(const Case& c);
 bool has_short_window(const Case& c);
 bool has_uniform_rows(const Case& c);
+bool has_left_padding(const Case& c);
 
 bool overflows(const Case& c, const Step& step);
 

@@ -152,6 +152,27 @@ Judgement judge_update(const Trial& trial) {
   });
 }
 
+Judgement judge_finite(const Trial& trial) {
+  for (size_t rank = 0; rank < trial.observed.ranks.size(); ++rank) {
+    for (size_t step = 0; step < trial.observed.ranks[rank].size(); ++step) {
+      if (std::isfinite(norm(trial.observed.ranks[rank][step].weights))) continue;
+      return {.outcome = Outcome::kFails,
+              .message = fmt::format("after step {}, the weights are not finite{}", step + 1, on_rank(trial, rank)),
+              .step = static_cast<int>(step),
+              .error = NAN,
+              .aspect = Aspect::kFinite,
+              .rank = static_cast<int>(rank)};
+    }
+  }
+  return {};
+}
+
+Judgement judge_update_and_loss(const Trial& trial) {
+  Judgement worst = judge_update(trial);
+  keep_worse(worst, judge_loss(trial));
+  return worst;
+}
+
 Judgement judge_scale(const Trial& trial) {
   return judge_each_rank(trial, [](const Expected& want, size_t, const StepObservation& got) {
     return each_close("the fp16 factor", got, "scale", {want.scale}, 0);

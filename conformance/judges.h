@@ -20,6 +20,12 @@ Judgement judge_update(const Trial& trial);
 // After each step, all ranks hold the same weights.
 Judgement judge_replicas(const Trial& trial);
 
+// All weights that the subject reports are finite, however many steps it reports.
+Judgement judge_finite(const Trial& trial);
+
+// The update, and then the loss.
+Judgement judge_update_and_loss(const Trial& trial);
+
 // After each step, every rank's fp16 factor is the one that torch.amp.GradScaler would have.
 Judgement judge_scale(const Trial& trial);
 

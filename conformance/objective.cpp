@@ -42,6 +42,14 @@ std::vector<Term> terms_of(Objective objective) {
   return {{"loss", 1}};
 }
 
+bool reads_values(Objective objective) {
+  return objective == Objective::kTwoHeads || objective == Objective::kPpoCritic || needs_unbroken_samples(objective);
+}
+
+bool needs_unbroken_samples(Objective objective) {
+  return objective == Objective::kReward || objective == Objective::kAdvantages;
+}
+
 int count_of(const Case& c, size_t term, const MicroBatch& micro_batch) {
   if (c.objective == Objective::kReward) return static_cast<int>(micro_batch.size());
   if (term == 0) return targets(micro_batch);

@@ -16,6 +16,11 @@ struct Term {
 
 std::vector<Term> terms_of(Objective objective);
 
+bool reads_values(Objective objective);
+
+// A reward model takes a pad token for the end, and advantages are defined on a response without gaps.
+bool needs_unbroken_samples(Objective objective);
+
 // What the term's mean divides by in this micro-batch.
 int count_of(const Case& c, size_t term, const MicroBatch& micro_batch);
 

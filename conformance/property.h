@@ -11,9 +11,9 @@
 namespace isoloss::conformance {
 
 // What a judge compared. The first also stands for a subject that did not get as far as a result.
-enum class Aspect : uint8_t { kSteps, kLoss, kUpdate, kReplicas, kOutputs, kForwards, kValue };
+enum class Aspect : uint8_t { kSteps, kLoss, kUpdate, kReplicas, kOutputs, kForwards, kValue, kFinite };
 template <>
-inline constexpr std::array kNames<Aspect>{"steps", "loss", "update", "replicas", "outputs", "forwards", "value"};
+inline constexpr std::array kNames<Aspect>{"steps", "loss", "update", "replicas", "outputs", "forwards", "value", "finite"};
 
 struct Judgement {
   enum class Outcome : uint8_t { kHolds, kFails, kInconclusive };
@@ -35,6 +35,13 @@ struct Judgement {
   double share_of_tolerance() const { return tolerance > 0 ? error / tolerance : 0; }
 };
 
+// How many of the usual number of cases a scenario needs.
+enum class Effort : uint8_t {
+  kFull,
+  kHalf,    // it varies one thing that any of its cases shows
+  kSingle,  // its cases are large, or all alike
+};
+
 // A kind of case. The declaration that its functions get has the user's limits applied.
 struct Scenario {
   std::string name;
@@ -44,9 +51,24 @@ struct Scenario {
   std::function<Case(const Declaration&)> draw;
   // Whether a case is of this kind, whichever scenario of the suite drew it.
   std::function<bool(const Case&)> covers;
-  // It varies one thing that any of its cases shows, so half the usual number will do.
-  bool is_narrow = false;
+  Effort effort = Effort::kFull;
+  // The declared features or losses that it is there to exercise.
+  std::vector<std::string> exercises;
+  // It exchanges no cases with other scenarios, so `covers` only says how far one may shrink.
+  bool is_apart = false;
+  // Its cases have a step without a target, which no other scenario gives a subject unasked.
+  bool has_empty_steps = false;
+
+  // Whether the case is of this kind, and the subject may be given it.
+  bool accepts(const Declaration& declaration, const Case& c) const;
 };
+
+// A scenario's case as the subject gets it.
+struct Drawn {
+  Case c;
+  int choices;  // how many cases it takes to try all that the scenario chooses in turn
+};
+Drawn draw_from(const Scenario& scenario, const Declaration& declaration, uint64_t seed, int index);
 
 // What must hold for every case of a scenario.
 struct Property {

@@ -93,6 +93,9 @@ Declaration decode_declaration(const Json& json) {
   read("max_world", declaration.max_world);
   read("loss_resolution", declaration.loss_resolution);
   read("uniform_rows", declaration.uniform_rows);
+  read("padding", declaration.padding);
+  read("short_windows", declaration.short_windows);
+  read("equal_counts", declaration.equal_counts);
   read("empty_step", declaration.empty_step);
   read("reduction", declaration.reduction);
   read("default_world", declaration.default_world);
@@ -108,6 +111,8 @@ Declaration decode_declaration(const Json& json) {
   read("losses", declaration.losses);
   read("features", declaration.features);
   read("lacks", declaration.lacks);
+  read("fixes", declaration.fixes);
+  read("is_adapter", declaration.is_adapter);
   if (declaration.dtypes.empty() || declaration.losses.empty() || declaration.schedules.empty())
     throw ProtocolError("a variant has no dtype, no loss or no schedule");
   return declaration;

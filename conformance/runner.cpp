@@ -53,6 +53,8 @@ Declaration with_limits(Declaration declaration, const Settings& settings) {
         declaration.lacks[name_of(feature)] = reason;
     }
     declaration.lacks["pipeline"] = declaration.lacks["bf16 or fp16"] = reason;
+    for (const Objective loss : declaration.losses) declaration.lacks[name_of(loss)] = reason;
+    declaration.losses = {Objective::kCausalLm};
     declaration.stages = 0;
     declaration.dtypes = {Dtype::kFp32};
     declaration.custom_model = settings.model->name;
@@ -104,6 +106,12 @@ void add_point(Standing& standing, const Trial& trial) {
       {trial.c.accumulation_steps, trial.c.world_size(), *judgement.expected, *judgement.observed, !judgement.fails()});
 }
 
+int cases_for(const Scenario& scenario, const Settings& settings, const Declaration& declaration) {
+  const int usual = settings.cases.value_or(declaration.cases);
+  if (scenario.effort == Effort::kSingle) return (usual + kSizeCycle - 1) / kSizeCycle;
+  return scenario.effort == Effort::kHalf && !settings.cases ? (usual + 1) / 2 : usual;
+}
+
 void run_scenario(const Scenario& scenario, Experiments& experiments, const Settings& settings,
                   std::vector<Standing>& standings, const ShowProgress& show_progress) {
   Lab& lab = experiments.lab();
@@ -113,8 +121,7 @@ void run_scenario(const Scenario& scenario, Experiments& experiments, const Sett
   };
   const auto is_waiting = [&](const Standing& s) { return !s.settled && s.property->scenario.name == scenario.name; };
 
-  const int usual = lab.declaration().cases;
-  const int cases = settings.cases.value_or(scenario.is_narrow ? (usual + 1) / 2 : usual);
+  int cases = cases_for(scenario, settings, lab.declaration());
   const auto wants_case = [&](const Standing& s, int index) {
     if (index >= cases) return is_waiting(s) && s.result.cases == 0 && s.result.discarded > 0;
     return is_waiting(s) || (s.property->scenario.name == scenario.name && index < kSizeCycle && wants_point(s));
@@ -128,10 +135,11 @@ void run_scenario(const Scenario& scenario, Experiments& experiments, const Sett
       }
       return;
     }
+    const auto [c, choices] = draw_from(scenario, lab.declaration(), settings.seed, index);
+    // A default run tries every dtype, loss and schedule that the scenario takes in turn.
+    if (!settings.cases) cases = std::max(cases, choices);
     show(fmt::format("case {} of {}", index + 1, cases));
-    Case c = generate([&] { return scenario.draw(lab.declaration()); }, settings.seed, scenario.name, index);
-    if (lab.declaration().one_step) c.steps.erase(c.steps.begin(), c.steps.end() - 1);
-    if (!admits(lab.declaration(), c) || !scenario.covers(c)) {
+    if (!scenario.accepts(lab.declaration(), c)) {
       for (Standing& standing : standings) {
         if (is_waiting(standing)) standing.declined = "the model is too large to be followed over several steps";
       }
@@ -141,10 +149,11 @@ void run_scenario(const Scenario& scenario, Experiments& experiments, const Sett
     Investigation investigation(experiments, trial, settings, show);
     for (Standing& standing : standings) {
       const Property& property = *standing.property;
-      if (property.scenario.name == scenario.name && wants_point(standing)) add_point(standing, trial);
-      if (!standing.settled && property.name.starts_with(suite + "/") && property.scenario.covers(c)) {
+      const bool is_own = property.scenario.name == scenario.name;
+      const bool is_shared = !scenario.is_apart && !property.scenario.is_apart && property.name.starts_with(suite + "/");
+      if (is_own && wants_point(standing)) add_point(standing, trial);
+      if (!standing.settled && (is_own || is_shared) && property.scenario.covers(c))
         record(standing, trial, investigation);
-      }
     }
   }
 }
@@ -161,6 +170,28 @@ void conclude(Standing& standing) {
   }
 }
 
+// A feature or a loss that the user declared is a request to check it. If no property that is there for it could, the
+// run has not done what it was asked to.
+void flag_unexercised(const Declaration& declaration, std::vector<Standing>& standings) {
+  std::vector<std::string> declared;
+  for (const Feature feature : declaration.features) declared.emplace_back(name_of(feature));
+  for (const Objective loss : declaration.losses) declared.emplace_back(name_of(loss));
+  for (const std::string& name : declared) {
+    const auto exercises = [&](const Property* p) { return std::ranges::count(p->scenario.exercises, name) > 0; };
+    std::vector<Standing*> tries;
+    for (Standing& standing : standings) {
+      if (exercises(standing.property)) tries.push_back(&standing);
+    }
+    const bool are_all_selected = std::ssize(tries) == std::ranges::count_if(selected_properties({}), exercises);
+    const auto was_tried = [](const Standing* s) { return s->result.verdict != Verdict::kUnsupported; };
+    if (tries.empty() || !are_all_selected || std::ranges::any_of(tries, was_tried)) continue;
+    // The subject's own reason says the most.
+    Standing& first = **std::ranges::max_element(tries, {}, [](const Standing* s) { return !s->declined.empty(); });
+    first.settle(Verdict::kError,
+                 fmt::format("{} is declared, but could not be checked: {}", name, first.result.message));
+  }
+}
+
 }  // namespace
 
 std::vector<reports::Result> check(Subject& subject, Oracle& oracle, const Settings& settings,
@@ -169,7 +200,7 @@ std::vector<reports::Result> check(Subject& subject, Oracle& oracle, const Setti
   std::vector<Standing> standings;
   for (const Property* property : selected_properties(settings)) {
     standings.push_back(standing_of(*property, lab.declaration()));
-    if (settings.model && std::ranges::count(subject.declaration().dtypes, Dtype::kFp32) == 0) {
+    if (settings.model && !subject.declaration().has(Dtype::kFp32)) {
       standings.back().settle(Verdict::kUnsupported,
                               "--model is judged in fp32, where a network's own noise hides no fault");
     } else if (const auto reason = property->scenario.lacks(lab.declaration())) {
@@ -190,11 +221,10 @@ std::vector<reports::Result> check(Subject& subject, Oracle& oracle, const Setti
                   [&](const Standing& s) { return !s.settled && !done.contains(s.property->scenario.name); });
   }
 
+  std::ranges::for_each(standings, conclude);
+  if (!subject.declaration().is_adapter) flag_unexercised(subject.declaration(), standings);
   std::vector<reports::Result> results;
-  for (Standing& standing : standings) {
-    conclude(standing);
-    results.push_back(std::move(standing.result));
-  }
+  for (Standing& standing : standings) results.push_back(std::move(standing.result));
   return results;
 }
 
@@ -211,7 +241,7 @@ std::vector<reports::Result> replay(Subject& subject, Oracle& oracle, const Sett
     Standing standing = standing_of(*each.property, lab.declaration());
     if (const auto reason = each.property->scenario.lacks(lab.declaration())) {
       standing.settle(Verdict::kUnsupported, *reason);
-    } else if (!admits(lab.declaration(), each.c)) {
+    } else if (!each.property->scenario.accepts(lab.declaration(), each.c)) {
       standing.settle(Verdict::kUnsupported, "the subject's declaration no longer admits the case");
     } else {
       show("running");

@@ -7,6 +7,10 @@
 namespace isoloss::conformance {
 namespace {
 
+// Up to these sizes, items are also tried one by one.
+constexpr int kFewMicroBatches = 64;
+constexpr int kFewTargets = 64;
+
 // Collects edited copies of a case, leaving out those that an edit did not change and those that it has already.
 class Candidates {
  public:
@@ -24,6 +28,7 @@ class Candidates {
   }
 
   void add_to_each(const std::function<void(MicroBatch&)>& edit) {
+    if (original_.accumulation_steps > kFewMicroBatches) return;
     for (size_t s = 0; s < original_.steps.size(); ++s) {
       for (size_t rank = 0; rank < original_.steps[s].size(); ++rank) {
         for (size_t i = 0; i < original_.steps[s][rank].size(); ++i) add([&](Case& c) { edit(c.steps[s][rank][i]); });
@@ -49,7 +54,7 @@ std::vector<Cut> cuts(int size) {
   for (const int kept : {1, 2}) {
     if (kept < size) all.insert(all.end(), {{kept, size}, {0, size - kept}});
   }
-  for (int length = size / 2; length > 0; length /= 2) {
+  for (int length = size / 2; length > (size > kFewMicroBatches ? size / 8 : 0); length /= 2) {
     for (int begin = 0; begin < size; begin += length) all.push_back({begin, std::min(size, begin + length)});
   }
   return all;
@@ -131,16 +136,30 @@ void keep_targets(MicroBatch& micro_batch, int count) {
 
 void keep_fullest_row(MicroBatch& micro_batch) { micro_batch = {std::ranges::max(micro_batch, {}, &Sample::targets)}; }
 
+// Only a few targets go into one row, since attention's cost grows with the square of its length.
+void join_rows(MicroBatch& micro_batch) {
+  if (targets(micro_batch) <= kFewTargets) micro_batch = plain_micro_batch(micro_batch, targets(micro_batch));
+}
+
+void halve_many_rows(MicroBatch& micro_batch) {
+  if (micro_batch.size() > 8) micro_batch.resize(micro_batch.size() / 2);
+}
+
+void drop_a_target(MicroBatch& micro_batch) {
+  if (targets(micro_batch) <= kFewTargets) keep_targets(micro_batch, std::max(1, targets(micro_batch) - 1));
+}
+
 void shrink_data(Candidates& candidates) {
   candidates.add_to_all([](MicroBatch& batch) { batch = plain_micro_batch(batch, 1); });
-  candidates.add_to_all([](MicroBatch& batch) { batch = plain_micro_batch(batch, targets(batch)); });
+  candidates.add_to_all(join_rows);
   candidates.add_to_all(keep_fullest_row);
+  candidates.add_to_all(halve_many_rows);
   for (const int count : {1, 2, 4}) candidates.add_to_all([&](MicroBatch& batch) { keep_targets(batch, count); });
   for (const int count : {1, 2}) candidates.add_to_each([&](MicroBatch& batch) { keep_targets(batch, count); });
-  candidates.add_to_each([](MicroBatch& batch) { batch = plain_micro_batch(batch, targets(batch)); });
+  candidates.add_to_each(join_rows);
   candidates.add_to_each(keep_fullest_row);
-  candidates.add_to_all([](MicroBatch& batch) { keep_targets(batch, std::max(1, targets(batch) - 1)); });
-  candidates.add_to_each([](MicroBatch& batch) { keep_targets(batch, std::max(1, targets(batch) - 1)); });
+  candidates.add_to_all(drop_a_target);
+  candidates.add_to_each(drop_a_target);
 }
 
 void shrink_settings(Candidates& candidates) {
@@ -200,6 +219,10 @@ std::vector<Case> smaller_cases(const Case& c) {
         next.pipeline->cuts.resize(std::min(1, next.stages() - 1));
       });
       shrink_pipeline(*c.pipeline, candidates);
+    }
+    // A large case takes long to run, and most faults do not need its size.
+    if (targets(c.steps.front()) > 4 * kFewTargets) {
+      candidates.add_to_all([](MicroBatch& batch) { batch = plain_micro_batch(batch, std::min(2, 1 + (targets(batch) / 1024))); });
     }
     shrink_split(c, candidates);
     shrink_settings(candidates);

@@ -41,6 +41,10 @@ inline constexpr std::array kNames<Feature>{
     "output-forms", "two-heads", "unused-output", "unused-parameter", "scale-loss", "static-scale", "dynamic-scale",
     "clipping",     "momentum",  "schedule",      "resume",           "evaluation", "tied-stages",  "checkpointing"};
 
+enum class Padding : uint8_t { kAny, kRight };
+template <>
+inline constexpr std::array kNames<Padding>{"any", "right"};
+
 // What a subject promises, and which cases it can be given.
 struct Declaration {
   std::string variant;     // empty for a subject that has only one
@@ -54,6 +58,9 @@ struct Declaration {
   double loss_resolution = 0;               // the step to which the logged loss is rounded
   bool uniform_rows = false;                // every micro-batch of a run must have the same number of samples
   bool uniform_shapes = false;              // and the same length
+  Padding padding = Padding::kAny;
+  bool short_windows = true;  // the last window may be short
+  bool equal_counts = false;  // every micro-batch of a run must have as many targets
   bool empty_step = false;                  // a step without any target logs 0 and leaves the weights alone
   std::vector<Dtype> dtypes{Dtype::kFp32};  // the first is the usual one
   bool master_weights = true;
@@ -62,11 +69,15 @@ struct Declaration {
   std::vector<Schedule> schedules{Schedule::kGpipe};
   std::set<Feature> features;
   std::map<std::string, std::string> lacks;  // the subject's own reason for not offering a feature, dtype or loss
+  std::map<std::string, std::string> fixes;  // by a fault's id: the remedy that is particular to this subject
+  bool is_adapter = false;                   // isoloss wrote this declaration, and not the user
   // Set by the runner under --model.
   std::optional<std::string> custom_model;
   bool one_step = false;
 
   bool has(Feature feature) const { return features.contains(feature); }
+  bool has(Objective loss) const;
+  bool has(Dtype dtype) const;
   std::string why_not(const std::string& name, const std::string& kind) const;
 };
 

@@ -68,8 +68,9 @@ Trial run_trial(Subject& subject, Oracle& oracle, const Case& c, const RunOption
   auto first = std::async(std::launch::async,
                           [&, initial = trial.initial] { return expectation.next(c.steps.front(), initial); });
   trial.observed = subject.run(c, trial.initial, options);
-  if (trial.observed.status == Observation::Status::kFailed && trial.observed.refused && c.pipeline &&
-      c.pipeline->is_probe()) {
+  const bool may_refuse =
+      (c.pipeline && c.pipeline->is_probe()) || (has_empty_step(c) && !subject.declaration().empty_step);
+  if (trial.observed.status == Observation::Status::kFailed && trial.observed.refused && may_refuse) {
     trial.observed = {.status = Observation::Status::kUnsupported,
                       .message = "every rank refused: " + trial.observed.message};
   }

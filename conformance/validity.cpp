@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "isoloss/conformance/objective.h"
+
 namespace isoloss::conformance {
 namespace {
 
@@ -42,11 +44,9 @@ bool has_valid_split(const Case& c) {
 
 bool has_valid_settings(const Case& c) {
   const auto is_positive = [](double value) { return value > 0 && std::isfinite(value); };
-  const bool needs_values =
-      c.objective != Objective::kCausalLm && c.objective != Objective::kLogProbs && c.objective != Objective::kPpoActor;
   return is_positive(c.lr) && is_positive(c.lr_decay) && is_positive(c.max_grad_norm.value_or(1)) && c.momentum >= 0 &&
          c.label_smoothing >= 0 && c.label_smoothing < 1 && c.resume_after >= 0 &&
-         (c.model.value_head || !needs_values) &&
+         (c.model.value_head || !reads_values(c.objective)) &&
          (!c.scaler || (is_positive(c.scaler->initial) && c.scaler->growth_interval >= 0));
 }
 

@@ -18,7 +18,7 @@ def train(case: isoloss.Case) -> None:
         for batch in window:
             logits = model(batch["input_ids"], batch["attention_mask"])
             total = F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten(), reduction="sum")
-            loss = total / targets
+            loss = total / targets.clamp(min=1)  # A step may have no target.
             (loss * case.world_size).backward()  # DDP divides the gradient by the world size.
             logged += loss.detach()
         optimizer.step()

@@ -49,10 +49,10 @@ std::string suite_line(const Group& suite, const TextStyle& style) {
   return fmt::format("  {} {:<13} {}\n", label(worst, style), printable(suite_of(*suite.front())), remark);
 }
 
-std::string labelled(const std::string& label, const std::string& text) {
+std::string wrapped(const std::string& label, const std::string& text) {
   constexpr size_t kWidth = 118;
   std::string block;
-  std::string line = fmt::format("  {:<6}", label);
+  std::string line = label.empty() ? " " : fmt::format("  {:<6}", label);
   const size_t start = line.size();
   std::istringstream words(printable(text));
   for (std::string word; words >> word;) {
@@ -83,7 +83,7 @@ std::string others_text(const Group& group, const TextStyle& style) {
   }
   const std::vector<std::string> variants = distinct(group, &Result::variant);
   if (variants.size() > 1) parts.push_back("under " + listed({variants.begin() + 1, variants.end()}));
-  return parts.empty() ? "" : labelled("Also:", fmt::format("{}", fmt::join(parts, "; ")));
+  return parts.empty() ? "" : wrapped("Also:", fmt::format("{}", fmt::join(parts, "; ")));
 }
 
 std::string figure(const std::optional<double>& value, double unit, int decimals, const char* suffix) {
@@ -97,11 +97,12 @@ std::string cause_text(const Group& group, const TextStyle& style) {
   std::string text =
       fmt::format("\n{} {}\n", label(first.verdict, style), printable(title_of(first) + "  " + first.property));
   if (first.counterexample) text += indented(first.counterexample->summary, 2);
-  text += indented(what_happened(group), 2) + indented(first.details, 4);
+  // An error has no case, and its message is prose.
+  text += (first.counterexample ? indented(what_happened(group), 2) : wrapped("", what_happened(group))) + indented(first.details, 4);
   if (first.diagnosis) {
     text += indented(first.diagnosis->measurement, 2);
     for (const Cause& cause : first.diagnosis->causes) {
-      text += labelled("Cause:", cause.id + ". " + cause.explanation) + labelled("Fix:", cause.fix);
+      text += wrapped("Cause:", cause.id + ". " + cause.explanation) + wrapped("Fix:", cause.fix);
     }
   }
   if (first.repro) text += indented(fmt::format("Repro: {} {}", shell_word(style.python), shell_word(*first.repro)), 2);

@@ -63,7 +63,8 @@ class InProcessEngine : public conformance::Subject {
                                         .dtypes = conformance::all<conformance::Dtype>(),
                                         .losses = conformance::all<conformance::Objective>(),
                                         .stages = 4,
-                                        .schedules = conformance::all<conformance::Schedule>()};
+                                        .schedules = conformance::all<conformance::Schedule>(),
+.is_adapter = true};
   bool compute_fp32_loss_;
 };
 

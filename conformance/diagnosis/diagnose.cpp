@@ -4,6 +4,7 @@
 #include "isoloss/conformance/diagnosis/divisors.h"
 #include "isoloss/conformance/diagnosis/hypotheses.h"
 #include "isoloss/conformance/diagnosis/reweighting.h"
+#include "isoloss/conformance/diagnosis/unsplit.h"
 #include "isoloss/conformance/judges.h"
 
 namespace isoloss::conformance {
@@ -11,12 +12,18 @@ namespace {
 
 // No name is better than a wrong name.
 std::vector<std::string> name_faults(const Inquiry& inquiry) {
+  const bool is_wrong_value = inquiry.judgement.aspect == Aspect::kLoss || inquiry.judgement.aspect == Aspect::kUpdate;
+  // With the wrong labels, no case comes out right, and so no other hypothesis can be tested.
+  if (is_wrong_value && misaligns_labels(inquiry.experiments)) return {"labels-misaligned"};
   std::vector<std::string> faults = weighting_faults(inquiry);
-  for (const auto& family : {step_hypotheses(), scaling_hypotheses(), pipeline_hypotheses()}) {
+  bool are_independent = faults.empty();
+  for (const auto& family :
+       {step_hypotheses(), precision_hypotheses(), optimizer_hypotheses(), scaling_hypotheses(), pipeline_hypotheses()}) {
     for (const Hypothesis& hypothesis : family) {
       if (!hypothesis.holds(inquiry)) continue;
-      if (!faults.empty()) return {};
-      faults = {hypothesis.fault};
+      are_independent = are_independent && hypothesis.is_independent;
+      if (!faults.empty() && !are_independent) return {};
+      faults.emplace_back(hypothesis.fault);
     }
   }
   return faults;
@@ -34,7 +41,8 @@ reports::Diagnosis diagnose(Inquiry inquiry) {
     if (diagnosis.divisors) diagnosis.measurement = describe(*diagnosis.divisors, inquiry.c());
     for (const std::string& id : name_faults(inquiry)) {
       const Fault& fault = fault_named(id);
-      diagnosis.causes.push_back({id, fault.explanation, fault.fix});
+      const auto& fixes = inquiry.experiments.lab().declaration().fixes;
+      diagnosis.causes.push_back({id, fault.explanation, fault.fix + (fixes.contains(id) ? " " + fixes.at(id) : "")});
     }
   } catch (const OracleError& error) {
     diagnosis.measurement = std::string("The cause could not be sought: ") + error.what();

@@ -18,6 +18,13 @@ bool updates_are(const Trial& trial, const std::function<Weights(size_t step)>& 
   return !trial.expected.empty();
 }
 
+void join_micro_batches(Case& c) {
+  for (Step& step : c.steps) {
+    for (Window& window : step) window = {samples_in_order({window})};
+  }
+  c.accumulation_steps = 1;
+}
+
 int stage_of(const Case& c, const std::string& parameter) {
   const std::string layers = "model.layers.";
   if (!c.pipeline || parameter == "model.embed_tokens.weight") return 0;

@@ -10,14 +10,21 @@ namespace isoloss::conformance {
 struct Hypothesis {
   const char* fault;
   bool (*holds)(const Inquiry&);
+  // Its test has runs of its own, which no other such fault could explain. So several of them may be named together.
+  bool is_independent = false;
 };
 
 std::vector<Hypothesis> step_hypotheses();
+std::vector<Hypothesis> precision_hypotheses();
+std::vector<Hypothesis> optimizer_hypotheses();
 std::vector<Hypothesis> scaling_hypotheses();
 std::vector<Hypothesis> pipeline_hypotheses();
 
 // Whether in each judged step every rank's update is the predicted one.
 bool updates_are(const Trial& trial, const std::function<Weights(size_t step)>& predicted);
+
+// The same samples and ranks, with each window as one micro-batch.
+void join_micro_batches(Case& c);
 
 // The stage that holds a parameter; the first for a tied one.
 int stage_of(const Case& c, const std::string& parameter);

@@ -46,6 +46,11 @@ const Products& Experiments::products(const Trial& trial, size_t step) {
   return products_.back().products;
 }
 
+const Differences& Experiments::differences() {
+  if (!differences_) differences_ = find_differences(*this);
+  return *differences_;
+}
+
 Case Inquiry::edited(const std::function<void(Case&)>& edit) const {
   Case other = c();
   edit(other);

@@ -4,6 +4,7 @@
 #include <list>
 #include <vector>
 
+#include "isoloss/conformance/diagnosis/differences.h"
 #include "isoloss/conformance/diagnosis/fit.h"
 #include "isoloss/conformance/lab.h"
 #include "isoloss/conformance/property.h"
@@ -19,6 +20,7 @@ class Experiments {
   const Trial& run(const Case& c);
   // Of the step's single gradients, each times -lr, and rank 0's update.
   const Products& products(const Trial& trial, size_t step);
+  const Differences& differences();
 
  private:
   struct Known {
@@ -30,6 +32,7 @@ class Experiments {
   Lab& lab_;
   std::list<Trial> trials_;
   std::list<Known> products_;
+  std::optional<Differences> differences_;
 };
 
 // One confirmed failure, and the questions that a hypothesis may ask about it.

@@ -2,8 +2,11 @@
 // that condition and pass without it.
 #include "isoloss/conformance/diagnosis/kernel_hypotheses.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <functional>
+#include <numeric>
 
 #include "isoloss/conformance/diagnosis/catalogue.h"
 
@@ -58,9 +61,77 @@ bool strides_ignored(const Inquiry& in) {
 }
 
 bool non_finite_logits(const Inquiry& in) {
+  const auto around = [](double centre) { return [=](LossCase& c) { c.masked = 0, c.centre = centre, c.spread = 3; }; };
   const LossCase& failed = in.trial.c;
-  return (failed.masked > 0 || failed.centre != 0 || failed.spread > 5) &&
-         in.passes([](LossCase& c) { c.masked = c.centre = 0, c.spread = 3; });
+  if ((failed.masked > 0 || failed.centre != 0 || failed.spread > 5) && in.passes(around(0))) return true;
+  // A spare lane that holds 0 is one more logit. It vanishes beside large ones, and drowns those far below 0.
+  LossCase low = failed;
+  around(-30)(low);
+  return judge(in.function.run(low), LossAspect::kLoss, false).fails && in.passes(around(30));
+}
+
+// For each row that has a gradient, the number by which the observed one is a multiple of the right one. Empty if some
+// row's is no multiple.
+std::vector<double> factors_of_rows(const LossTrial& trial) {
+  if (trial.observed.status != Observation::Status::kCompleted) return {};
+  const std::vector<double>& observed = trial.observed.ranks.front().front().weights.at("gradient");
+  std::vector<double> factors;
+  for (ptrdiff_t row = 0; row < trial.c.rows; ++row) {
+    const auto inner = [&](const std::vector<double>& a, const std::vector<double>& b) {
+      const ptrdiff_t first = row * trial.c.vocab;
+      return std::inner_product(a.begin() + first, a.begin() + first + trial.c.vocab, b.begin() + first, 0.0);
+    };
+    const double right = inner(trial.exact.gradient, trial.exact.gradient);
+    if (right == 0) continue;
+    const double factor = inner(observed, trial.exact.gradient) / right;
+    if (!(factor * factor * right >= (1 - 1e-6) * inner(observed, observed))) return {};
+    factors.push_back(factor);
+  }
+  return factors;
+}
+
+bool are_alike(double a, double b) { return std::abs(a - b) <= 1e-3 * std::abs(a); }
+
+// Each row's gradient is the right one for an upstream gradient that is the same for all rows, and not the given one.
+bool upstream_ignored(const Inquiry& in) {
+  const LossCase& failed = in.trial.c;
+  const bool is_per_row = failed.reduction == "none";
+  if ((failed.upstream == 1 && !is_per_row) || judge(in.trial, LossAspect::kLoss, false).fails) return false;
+  std::vector<double> used;
+  for (const double upstream : {3.0, is_per_row ? 3.0 : -0.375}) {
+    const LossTrial trial = in.function.run({.rows = 4, .vocab = 64, .upstream = upstream, .reduction = failed.reduction});
+    const std::vector<double> factors = factors_of_rows(trial);
+    if (std::ssize(factors) != trial.c.rows) return false;
+    const std::vector<double>& given = trial.observed.ranks.front().front().weights.at("upstream");
+    for (size_t row = 0; row < factors.size(); ++row) used.push_back(factors[row] * given[is_per_row ? row : 0]);
+  }
+  return std::ranges::all_of(used, [&](double each) { return are_alike(used.front(), each); });
+}
+
+// Long runs of rows share a weight, which differs from run to run, and a single row is right.
+bool mean_of_means(const Inquiry& in) {
+  if (in.trial.c.reduction != "mean" || in.trial.c.rows == 1) return false;
+  if (!in.passes([](LossCase& c) { c.rows = 1 + static_cast<int>(c.shift), c.ignored = 0; })) return false;
+  const int rows = std::max(2 * in.trial.c.rows, 2100);
+  std::vector<double> factors = factors_of_rows(in.function.run({.rows = rows, .vocab = 64, .ignored = rows / 3}));
+  const size_t targets = factors.size();
+  factors.erase(std::unique(factors.begin(), factors.end(), are_alike), factors.end());
+  return factors.size() > 1 && factors.size() <= targets / 2;
+}
+
+// The loss is the right sum over a count that has been rounded to the 8 bits of bf16 or the 11 of fp16.
+bool count_rounded(const Inquiry& in) {
+  return in.trial.c.reduction == "mean" && std::ranges::any_of(std::array{8, 11}, [&](int bits) {
+           const auto rounded = [&](double count) {
+             const double unit = std::ldexp(1.0, std::max(0, std::ilogb(count) + 1 - bits));
+             return std::nearbyint(count / unit) * unit;
+           };
+           const double count = in.trial.exact.divisor;
+           return count > 1 << bits && rounded(count) != count && in.always([&](const LossTrial& other, double loss) {
+                    const double sum = other.exact.loss.front() * other.exact.divisor;
+                    return std::abs((loss * rounded(other.exact.divisor)) - sum) <= 2e-5 * sum;
+                  });
+         });
 }
 
 bool ignored_in_mean(const Inquiry& in) {
@@ -103,10 +174,10 @@ bool loss_low_precision(const Inquiry& in) {
 reports::Diagnosis diagnose(LossFunction& function, const LossTrial& trial, LossAspect aspect) {
   // A fault that strikes only past 2^31 also goes away without strides, so its turn comes first.
   constexpr std::pair<const char*, bool (*)(const Inquiry&)> kHypotheses[] = {
-      {"input-overwritten", input_overwritten}, {"loss-low-precision", loss_low_precision},
+      {"input-overwritten", input_overwritten}, {"count-rounded", count_rounded}, {"loss-low-precision", loss_low_precision},
       {"index-overflow", index_overflow},       {"strides-ignored", strides_ignored},
       {"non-finite-logits", non_finite_logits}, {"ignored-in-mean", ignored_in_mean},
-      {"shard-as-whole", shard_as_whole}};
+      {"upstream-ignored", upstream_ignored}, {"shard-as-whole", shard_as_whole}, {"mean-of-means", mean_of_means}};
   for (const auto& [id, holds] : kHypotheses) {
     if (!holds({function, trial, aspect})) continue;
     const Fault& fault = fault_named(id);

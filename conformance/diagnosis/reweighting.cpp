@@ -35,16 +35,23 @@ Evidence evidence_of(const Trial& trial, size_t index) {
   for (size_t term = 0; term < terms.size(); ++term) {
     std::vector<double> counts;
     for (const MicroBatch* batch : micro_batches(step)) counts.push_back(count_of(c, term, *batch));
+    double other_count = 0;
+    for (const MicroBatch* batch : micro_batches(step)) other_count += count_of(c, terms.size() - 1 - term, *batch);
+    double leading_count = 0;
+    for (int k = 0; k < length; ++k) leading_count += counts[(k % c.replicas() * length) + (k / c.replicas())];
     for (int i = 0; i < std::ssize(counts); ++i) {
       const auto window = counts.begin() + (i - (i % length));
       evidence.places.push_back({.share = shares[evidence.places.size()],
                                  .weight = terms[term].weight,
                                  .other_weight = terms[terms.size() - 1 - term].weight,
-                                 .is_second_term = term == 1,
+                                 .has_two_terms = terms.size() == 2,
+.is_second_term = term == 1,
                                  .count = counts[i],
                                  .rank_count = std::reduce(window, window + length),
                                  .step_count = std::reduce(counts.begin(), counts.end()),
-                                 .first_labels = static_cast<double>(first_labels),
+                                 .other_step_count = other_count,
+.leading_count = leading_count,
+.first_labels = static_cast<double>(first_labels),
                                  .index = i % length,
                                  .length = length,
                                  .accumulation_steps = c.accumulation_steps,
@@ -94,8 +101,8 @@ Case probe(const Inquiry& inquiry, int replicas, int length, bool short_window, 
                      {.world_size = replicas,
                       .accumulation_steps = length,
                       .counts = Counts::kUneven,
-                      .rows = 2,
-                      .unbroken = c.objective == Objective::kReward || c.objective == Objective::kAdvantages});
+                      .objective = c.objective,
+                      .rows = 2});
   };
   c.steps = generate(draw, 0, "weighting", index).steps;
   c.accumulation_steps = length + (short_window ? 2 : 0);
@@ -103,6 +110,7 @@ Case probe(const Inquiry& inquiry, int replicas, int length, bool short_window, 
   c.model.overflows = false;
   c.max_grad_norm.reset();
   c.resume_after = 0;
+  c.lr_decay = 1;
   // A small factor, so that an update which is divided by it still stands out from the rounding of the weights.
   if (c.scaler) c.scaler->initial = index % 2 == 0 ? 8 : 16;
   if (c.pipeline && index % 2 == 1) c.pipeline->cuts.clear();

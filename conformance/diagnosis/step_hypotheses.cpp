@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "isoloss/conformance/diagnosis/hypotheses.h"
+#include "isoloss/conformance/diagnosis/unsplit.h"
 #include "isoloss/conformance/judges.h"
 #include "isoloss/conformance/weights.h"
 
@@ -12,7 +13,7 @@ namespace {
 bool shows_nan(const Trial& trial) {
   return !trial.observed.ranks.empty() &&
          std::ranges::any_of(trial.observed.ranks.front(), [](const StepObservation& step) {
-           return std::isnan(step.loss.value_or(0)) || std::isnan(norm(step.weights));
+           return std::isnan(step.loss.value_or(0)) || !std::isfinite(norm(step.weights));
          });
 }
 
@@ -72,22 +73,19 @@ bool replicas_diverge(const Inquiry& inquiry) {
          kept_own_gradients(inquiry.run(with_other_tokens(inquiry.c(), 1)), oracle);
 }
 
-// The error is no more than a few roundings in the model's dtype, and goes away with that dtype.
-bool loss_low_precision(const Inquiry& inquiry) {
-  if (inquiry.judgement.aspect != Aspect::kLoss || inquiry.c().dtype == Dtype::kFp32) return false;
-  const bool is_rounding = inquiry.always([](const Trial& trial) {
-    if (trial.c.dtype == Dtype::kFp32) return !judge_loss(trial).fails();
-    const Judgement judgement = judge_loss(trial);
-    const double roundings = 4 + (2 * std::sqrt(trial.c.accumulation_steps));
-    const double size = std::max(1.0, std::abs(judgement.expected.value_or(NAN)));
-    return judgement.observed && judgement.error <= roundings * unit_rounding(trial.c.dtype) * size;
-  });
-  if (!is_rounding) return false;
-  return std::ranges::count(inquiry.experiments.lab().declaration().dtypes, Dtype::kFp32) == 0 ||
-         inquiry.is_right_in(inquiry.edited([](Case& c) {
-           c.dtype = Dtype::kFp32;
-           c.scaler.reset();
-         }));
+bool is_wrong_with_several_rows(const Inquiry& inquiry) {
+  const Aspect aspect = inquiry.judgement.aspect;
+  return (aspect == Aspect::kLoss || aspect == Aspect::kUpdate) &&
+         std::ranges::any_of(micro_batches(inquiry.c().steps[inquiry.judgement.step]),
+                             [](const MicroBatch* batch) { return batch->size() > 1; });
+}
+
+bool samples_leak(const Inquiry& inquiry) {
+  return is_wrong_with_several_rows(inquiry) && leaks_between_rows(inquiry.experiments);
+}
+
+bool batch_coupled(const Inquiry& inquiry) {
+  return is_wrong_with_several_rows(inquiry) && couples_rows(inquiry.experiments);
 }
 
 enum class Tail : uint8_t { kKept, kBatchDropped, kRoundDropped, kBatchesFilled, kRanksFilled };
@@ -157,7 +155,7 @@ std::vector<Hypothesis> step_hypotheses() {
   return {{"empty-batch-nan", empty_batch_nan},
           {"short-window-dropped", short_window_dropped},
           {"replicas-diverge", replicas_diverge},
-          {"loss-low-precision", loss_low_precision},
+          {"samples-leak", samples_leak}, {"batch-coupled", batch_coupled},
           {"eval-tail", eval_tail},
           {"output-altered", output_altered},
           {"unused-output", unused_output}};

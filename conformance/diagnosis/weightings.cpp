@@ -1,6 +1,9 @@
 #include "isoloss/conformance/diagnosis/weightings.h"
 
+#include <algorithm>
 #include <array>
+#include <string_view>
+#include <vector>
 
 namespace isoloss::conformance {
 namespace {
@@ -14,9 +17,10 @@ constexpr Reach kAnywhere = Reach::kAnywhere;
 constexpr double own_mean(P p) { return p.count == 0 ? 0 : p.weight / p.count; }
 constexpr double own_rank_mean(P p) { return p.rank_count == 0 ? 0 : p.weight / p.rank_count; }
 constexpr bool is_last(P p) { return p.index == p.length - 1; }
-constexpr double second_times(P p, double factor) { return p.is_second_term ? p.share * factor : p.share; }
+// A loader deals micro-batch k to rank k mod W.
+constexpr bool is_leading(P p) { return (p.index * p.ranks) + p.rank < p.length; }
 
-constexpr auto kWeightings = std::to_array<Weighting>({
+const auto kOfAllTerms = std::to_array<Weighting>({
     {"mean-of-means", kAnywhere, [](P p) { return own_mean(p) / p.length / p.ranks; }},
     {"mean-of-rank-means", kAnywhere, [](P p) { return own_rank_mean(p) / p.ranks; }},
     {"not-divided", kUpdate, [](P p) { return own_mean(p) / p.ranks; }},
@@ -29,11 +33,9 @@ constexpr auto kWeightings = std::to_array<Weighting>({
     {"world-factor", kAnywhere, [](P p) { return p.share / p.ranks; }},
     {"world-factor", kAnywhere, [](P p) { return p.share * p.ranks; }},
     {"short-window-divisor", kAnywhere, [](P p) { return p.share * p.length / p.accumulation_steps; }},
-    {"aux-loss-scale", kUpdate, [](P p) { return second_times(p, p.length); }},
-    {"aux-loss-scale", kUpdate, [](P p) { return second_times(p, 1.0 / p.length); }},
-    {"aux-loss-scale", kUpdate, [](P p) { return second_times(p, p.ranks); }},
-    {"aux-loss-scale", kUpdate, [](P p) { return second_times(p, 1.0 / p.ranks); }},
-    {"aux-loss-scale", kAnywhere, [](P p) { return p.is_second_term ? own_mean(p) / p.length / p.ranks : p.share; }},
+    {"samples-repeated", kUpdate, [](P p) { return p.rank == 0 ? own_rank_mean(p) : 0; }},
+    {"samples-repeated", kUpdate, [](P p) { return is_leading(p) ? p.weight / p.leading_count : 0; }},
+    {"aux-loss-scale", kAnywhere, [](P p) { return p.is_second_term ? p.weight / p.other_step_count : p.share; }},
     {"gradient-misrouted", kUpdate, [](P p) { return p.share * p.other_weight / p.weight; }},
     {"micro-batch-lost", kUpdate, [](P p) { return is_last(p) ? p.share : 0; }},
     {"micro-batch-lost", kUpdate, [](P p) { return p.index == 0 ? p.share : 0; }},
@@ -52,8 +54,28 @@ constexpr auto kWeightings = std::to_array<Weighting>({
     {"loss-carries-amp-scale", kLog, [](P p) { return p.share * p.scale; }},
 });
 
+// A fault of normalisation that strikes only one of two terms upsets their balance.
+std::vector<Weighting> with_those_of_one_term() {
+  constexpr std::array<std::string_view, 5> kNormalising{"mean-of-means", "mean-of-rank-means", "not-divided",
+                                                         "divided-twice", "world-factor"};
+  std::vector<Weighting> weightings(kOfAllTerms.begin(), kOfAllTerms.end());
+  for (const Weighting& whole : kOfAllTerms) {
+    if (std::ranges::count(kNormalising, whole.fault) == 0) continue;
+    for (const bool is_second : {false, true}) {
+      const auto share = [&whole, is_second](P p) {
+        return p.has_two_terms && p.is_second_term == is_second ? whole.share(p) : p.share;
+      };
+      weightings.push_back({"aux-loss-scale", kAnywhere, share});
+    }
+  }
+  return weightings;
+}
+
 }  // namespace
 
-std::span<const Weighting> all_weightings() { return kWeightings; }
+std::span<const Weighting> all_weightings() {
+  static const std::vector<Weighting> kWeightings = with_those_of_one_term();
+  return kWeightings;
+}
 
 }  // namespace isoloss::conformance

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 
 namespace isoloss::conformance {
@@ -10,10 +11,13 @@ struct Place {
   double share = 0;         // as the faults so far have left it
   double weight = 1;        // of the term
   double other_weight = 1;  // of the other term, if there are two
+  bool has_two_terms = false;
   bool is_second_term = false;
   double count = 0;       // in this micro-batch
   double rank_count = 0;  // in this rank's window
   double step_count = 0;
+  double other_step_count = 0;  // of the other term
+  double leading_count = 0;     // in the micro-batches that a loader gives first, as many as a window has
   double first_labels = 0;  // in the step, which a count before the shift includes
   int index = 0;            // in the window
   int length = 0;           // of the window
@@ -33,7 +37,7 @@ enum class Reach : uint8_t {
 struct Weighting {
   const char* fault;
   Reach reach;
-  double (*share)(const Place&);
+  std::function<double(const Place&)> share;
 };
 
 // In the order in which they compose: those that replace a divisor come before those that add a factor.

@@ -13,6 +13,9 @@ enum class Strides : uint8_t { kDense, kPadded, kEveryOther, kTransposed, kFar }
 template <>
 inline constexpr std::array kNames<Strides>{"dense", "padded", "every-other", "transposed", "far"};
 
+// A case with more rows masks them ever more densely, and its sum may lose more to rounding.
+inline constexpr int kFewRows = 64;
+
 // One call of a loss function. The worker draws the values from the seed, and sends them back with the results.
 struct LossCase {
   Dtype dtype = Dtype::kFp32;

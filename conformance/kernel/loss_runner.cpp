@@ -1,6 +1,7 @@
 #include "isoloss/conformance/kernel/loss_runner.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "isoloss/conformance/diagnosis/kernel_hypotheses.h"
 #include "isoloss/conformance/draw.h"
@@ -34,6 +35,12 @@ std::vector<LossCase> smaller_than(const LossCase& c) {
   return cases;
 }
 
+LossCase drawn(const LossProperty& property, uint64_t seed, int index) {
+  LossCase c;
+  draw_with([&] { c = draw_loss_case(property); }, seed, property.name, index);
+  return c;
+}
+
 class LossCheck {
  public:
   LossCheck(LossFunction& function, const LossProperty& property)
@@ -50,8 +57,7 @@ class LossCheck {
   bool is_open() const { return result_.verdict == Verdict::kPass; }
 
   void try_case(LossCase c, Seconds shrink_time) {
-    c.uneven_shards = c.uneven_shards && function_.is_ours();
-    if (!function_.takes("label_smoothing")) c.label_smoothing = 0;
+    c = fitted(c);
     const LossTrial trial = c.shards <= function_.most_ranks()
                                 ? function_.run(c)
                                 : LossTrial{c, {Status::kUnsupported, "each shard needs a GPU of its own"}};
@@ -76,6 +82,27 @@ class LossCheck {
   void settle(Verdict verdict, const std::string& message) {
     result_.verdict = verdict;
     result_.message = message;
+  }
+
+  LossCase fitted(LossCase c) const {
+    c.uneven_shards = c.uneven_shards && function_.is_ours();
+    if (!function_.takes("label_smoothing")) c.label_smoothing = 0;
+    return c;
+  }
+
+  // A wrong value is measured on the first case of a fixed seed that shows it.
+  reports::Symptom symptom_of(const LossTrial& failed) {
+    if (failed.observed.status != Status::kCompleted) return symptom_of_ending(failed.observed);
+    for (int index = 0; index < 3; ++index) {
+      const LossCase c = fitted(drawn(property_, kMeasuringSeed, index));
+      if (c.shards > function_.most_ranks()) continue;
+      const LossTrial fixed = function_.run(c);
+      if (!fails_like(failed, fixed)) continue;
+      const LossJudgement judgement = judged(fixed);
+      if (judgement.expected.value_or(0) == 0) return {.kind = judgement.quantity};
+      return {judgement.quantity, judgement.error / std::abs(*judgement.expected)};
+    }
+    return {.kind = judged(failed).quantity};
   }
 
   LossJudgement judged(const LossTrial& trial) const { return judge(trial, property_.aspect, function_.is_ours()); }
@@ -112,6 +139,7 @@ class LossCheck {
     const bool hung = trial.observed.status == Status::kHung;
     settle(hung ? Verdict::kHang : Verdict::kFail, judgement.message);
     result_.diagnosis = hung ? reports::Diagnosis{} : diagnose(function_, trial, property_.aspect);
+    result_.symptom = symptom_of(trial);
     result_.script = function_.script(trial.c, judgement);
   }
 
@@ -125,11 +153,10 @@ class LossCheck {
 
 Result check_loss(LossFunction& function, const LossProperty& property, const Settings& settings) {
   LossCheck check(function, property);
-  for (int index = 0; index < settings.cases.value_or(kSizeCycle) && check.is_open(); ++index) {
-    LossCase c;
-    draw_with([&] { c = draw_loss_case(property); }, settings.seed, property.name, index);
-    check.try_case(c, settings.shrink_time);
-  }
+  int cases = settings.cases.value_or(kSizeCycle);
+  if (property.is_large) cases = std::max(std::min(cases, 3), cases / kSizeCycle);
+  for (int index = 0; index < cases && check.is_open(); ++index)
+    check.try_case(drawn(property, settings.seed, index), settings.shrink_time);
   return check.result();
 }
 

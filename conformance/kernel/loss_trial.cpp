@@ -32,6 +32,8 @@ LossJudgement judge_loss(const LossTrial& trial, bool strict) {
   const std::vector<double>& expected = trial.exact.loss;
   LossJudgement worst{.quantity = "loss"};
   const int summed = trial.c.reduction == "sum" ? std::max(1, trial.c.targets()) : 1;
+  // The errors of a running fp32 sum over the rows add up like a random walk.
+  const double of_sum = strict || trial.c.rows <= kFewRows ? 0 : std::sqrt(trial.c.rows) * 0x1p-24;
   for (const std::vector<StepObservation>& rank : trial.observed.ranks) {
     const std::vector<double> observed = rank.front().numbers("loss");
     if (observed.size() != expected.size()) {
@@ -39,7 +41,7 @@ LossJudgement judge_loss(const LossTrial& trial, bool strict) {
     }
     for (size_t i = 0; i < expected.size(); ++i) {
       compare(worst, static_cast<int64_t>(i), expected[i], observed[i],
-              summed * rounding(trial, expected[i] / summed, strict));
+              (summed * rounding(trial, expected[i] / summed, strict)) + (of_sum * std::abs(expected[i])));
     }
   }
   if (worst.expected) worst.message = fmt::format("loss {:.8g}, expected {:.8g}", *worst.observed, *worst.expected);

@@ -37,11 +37,31 @@ Lacks needs(std::vector<Feature> features) {
   };
 }
 
+std::optional<std::string> lacks_loss(const Declaration& declaration, Objective loss) {
+  if (declaration.has(loss)) return std::nullopt;
+  return declaration.why_not(name_of(loss), "the loss");
+}
+
+std::optional<std::string> lacks_uneven_counts(const Declaration& declaration) {
+  if (declaration.equal_counts) return "the subject declares equal counts";
+  return std::nullopt;
+}
+
+int draw_world_size(const Declaration& declaration) {
+  return is_first_case() ? std::min(2, declaration.max_world) : growing(1, declaration.max_world);
+}
+
 Shape draw_small_shape(const Declaration& declaration, int steps) {
-  return {.world_size = growing(1, declaration.max_world),
+  return {.world_size = draw_world_size(declaration),
           .accumulation_steps = between(2, 3),
           .steps = steps,
-          .counts = one_in(3) ? Counts::kEqual : Counts::kUneven};
+          .counts = !is_first_case() && one_in(3) ? Counts::kEqual : Counts::kUneven};
+}
+
+Scenario of_feature(Feature feature, Scenario scenario) {
+  scenario.lacks = needs({feature});
+  scenario.exercises = {name_of(feature)};
+  return scenario;
 }
 
 void add_optimizer_state(const Declaration& declaration, Case& c) {

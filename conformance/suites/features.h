@@ -14,8 +14,19 @@ using Lacks = std::function<std::optional<std::string>(const Declaration&)>;
 
 Lacks needs(std::vector<Feature> features);
 
-// A few ranks and micro-batches, with equal or uneven counts.
+std::optional<std::string> lacks_loss(const Declaration& declaration, Objective loss);
+
+// For a scenario about uneven counts.
+std::optional<std::string> lacks_uneven_counts(const Declaration& declaration);
+
+// Two in the first case, if the subject can have as many.
+int draw_world_size(const Declaration& declaration);
+
+// A few ranks and micro-batches, with equal or uneven counts. The first case has several of both, and is uneven.
 Shape draw_small_shape(const Declaration& declaration, int steps = 1);
+
+// A scenario with that feature, which it exercises.
+Scenario of_feature(Feature feature, Scenario scenario);
 
 // Gives the case whichever of momentum and a schedule the subject declares, so that its optimizer has state.
 void add_optimizer_state(const Declaration& declaration, Case& c);

@@ -59,6 +59,16 @@ std::vector<LossProperty> on_hard_inputs() {
          c.strides = Strides::kFar;
        }},
       {"ignored-rows", "An ignored row counts for nothing, also in the divisor", some_ignored},
+      {.name = "many-rows",
+       .claim = "Thousands of rows, unevenly masked, count alike",
+       .draw =
+           [](LossCase& c) {
+             // More than one chunk of any usual size, and a number of targets that no 16-bit float holds.
+             c.rows = c.dtype == Dtype::kFp32 ? between(16'500, 17'000) : between(4200, 4500);
+             c.vocab = 64;
+             c.ignored = c.rows - ((64 * (c.rows / 100)) + 7);
+           },
+       .is_large = true},
       {"inputs-unchanged", "Neither pass changes the logits or the labels", some_ignored, LossAspect::kInputs},
       {.name = "no-target",
        .claim = "The mean of no targets is 0, and so is its gradient",

@@ -19,6 +19,7 @@ struct LossProperty {
   LossAspect aspect = LossAspect::kBoth;
   std::string keyword;   // that the function must take
   bool is_ours = false;  // only isoloss's own ops promise this
+  bool is_large = false;  // so it gets one case for each dtype
 };
 
 const std::vector<LossProperty>& kernel_properties();

@@ -17,7 +17,7 @@ Lacks needs_stages(int least, Lacks more = needs({})) {
     if (declaration.stages == 0)
       return declaration.lacks.contains("pipeline") ? declaration.lacks.at("pipeline")
                                                     : "the subject declares no stages";
-    if (std::ranges::count(declaration.dtypes, Dtype::kFp32) == 0) return declaration.why_not("fp32", "the dtype");
+    if (!declaration.has(Dtype::kFp32)) return declaration.why_not("fp32", "the dtype");
     if (std::min(declaration.stages, declaration.max_world) < least) return fmt::format("this needs {} stages", least);
     return more(declaration);
   };
@@ -32,22 +32,31 @@ void pad_on_the_left(MicroBatch& micro_batch) {
   sample.attention_mask.insert(sample.attention_mask.begin(), 0);
 }
 
-Case draw_pipeline(Declaration declaration, int least_stages, bool uniform_shapes = true) {
+struct Form {
+  int least_stages = 2;
+  bool is_about_replicas = false;  // so the first case has several
+  bool uniform_shapes = true;
+};
+
+Case draw_pipeline(Declaration declaration, const Form& form) {
+  const auto [least_stages, is_about_replicas, uniform_shapes] = form;
   const int stages = growing(least_stages, std::min(declaration.stages, declaration.max_world));
   const Schedule schedule = in_turn(declaration.schedules);
-  const int replicas = between(1, std::min(kMostReplicas, declaration.max_world / stages));
+  const int most_replicas = std::min(kMostReplicas, declaration.max_world / stages);
+  const int replicas = !is_first_case() ? between(1, most_replicas) : is_about_replicas ? most_replicas : 1;
   // Some frameworks decline fewer micro-batches than stages, so a scenario's first case has enough.
   const int length =
-      in_turn(kSizeCycle) > 0 && one_in(4) ? between(1, stages) : between(std::max(3, stages), stages + 3);
+      !is_first_case() && one_in(4) ? between(1, stages) : between(std::max(3, stages), stages + 3);
   declaration.uniform_shapes = uniform_shapes;
   Case c = draw_case(declaration, {.world_size = replicas,
                                    .accumulation_steps = length,
-                                   .steps = uniform_shapes ? between(1, 2) : 2,
-                                   .counts = one_in(3) ? Counts::kEqual : Counts::kUneven,
-                                   .dtype = Dtype::kFp32});
+                                   .steps = uniform_shapes && !is_first_case() ? between(1, 2) : 2,
+                                   .counts = !is_first_case() && one_in(3) ? Counts::kEqual : Counts::kUneven,
+                                   .dtype = Dtype::kFp32,
+                                   .objective = Objective::kCausalLm});
   c.model.tied = false;
   c.model.layers = std::max(2, stages - 1);
-  for_each_micro_batch(c, pad_on_the_left);
+  if (declaration.padding == Padding::kAny) for_each_micro_batch(c, pad_on_the_left);
   // The first and the last stage may do without a layer; those between have at least one.
   c.pipeline = {.schedule = schedule};
   for (int cut = 0; cut <= c.model.layers; ++cut) c.pipeline->cuts.push_back(cut);
@@ -65,20 +74,14 @@ const Scenario kSplit{.name = "pipeline/split",
                       .lacks = needs_stages(1),
                       .draw =
                           [](const Declaration& declaration) {
-                            return draw_pipeline(declaration,
-                                                 std::min({declaration.stages, declaration.max_world, between(1, 2)}));
+const int least = std::min({declaration.stages, declaration.max_world, is_first_case() ? 2 : between(1, 2)});
+return draw_pipeline(declaration, {.least_stages = least, .is_about_replicas = true});
                           },
                       .covers = is_plain};
 
-Judgement judge_both(const Trial& trial) {
-  Judgement worst = judge_update(trial);
-  keep_worse(worst, judge_loss(trial));
-  return worst;
-}
-
 // A schedule may spare the last micro-batch, whose backward follows its forward at once.
 Judgement judge_recomputed(const Trial& trial) {
-  Judgement worst = judge_both(trial);
+  Judgement worst = judge_update_and_loss(trial);
   keep_worse(worst, judge_each_rank(trial, [&](const Expected&, size_t, const StepObservation& got) {
                const auto forwards = std::ssize(got.numbers("forwards"));
                if (forwards >= (2 * trial.c.accumulation_steps) - 1) return Judgement{};
@@ -101,20 +104,28 @@ struct Twist {
   std::function<bool(const Case&)> covers;
   Lacks lacks = needs_stages(2);
   int least_stages = 2;
-  std::function<Judgement(const Trial&)> judge = judge_both;
+  std::function<Judgement(const Trial&)> judge = judge_update_and_loss;
+  std::optional<Feature> feature;  // that it needs and exercises
 };
 
+Twist needing(Feature feature, Twist twist) {
+  twist.lacks = needs_stages(2, needs({feature}));
+  twist.feature = feature;
+  return twist;
+}
+
 Property property_of(const Twist& twist) {
-  const Scenario scenario{.name = "pipeline/" + twist.name,
+  Scenario scenario{.name = "pipeline/" + twist.name,
                           .lacks = twist.lacks,
                           .draw =
                               [=](const Declaration& declaration) {
-                                Case c = draw_pipeline(declaration, twist.least_stages);
+                                Case c = draw_pipeline(declaration, {twist.least_stages, /*is_about_replicas=*/twist.feature.has_value()});
                                 twist.apply(c);
                                 return c;
                               },
                           .covers = [=](const Case& c) { return c.stages() >= twist.least_stages && twist.covers(c); },
-                          .is_narrow = true};
+                          .effort = Effort::kHalf};
+  if (twist.feature) scenario.exercises = {name_of(*twist.feature)};
   return {scenario.name, twist.claim, scenario, twist.judge};
 }
 
@@ -128,7 +139,11 @@ Twist supplied(const std::string& input, Supply Pipeline::* place, Supply supply
             c.pipeline->cuts.back() =
                 std::min(c.pipeline->cuts.back(), c.stages() > 2 ? c.model.layers : c.model.layers - 1);
           },
-          [=](const Case& c) { return (*c.pipeline).*place == supply; }};
+          [=](const Case& c) { return (*c.pipeline).*place == supply; },
+          needs_stages(2, [=](const Declaration& declaration) -> std::optional<std::string> {
+            if (input == "mask" && declaration.padding == Padding::kRight) return "no mask matters with right padding";
+            return std::nullopt;
+          })};
 }
 
 Twist carrying(Cargo cargo) {
@@ -160,16 +175,14 @@ std::vector<Twist> twists() {
   twists.push_back({"skip-connection", "a value skips from the first stage to the last",
                     [](Case& c) { c.model.skip = true; }, [](const Case& c) { return c.model.skip; }, needs_stages(3),
                     3});
-  twists.push_back({"tied-weights", "weights tied across stages get the sum of their gradients",
-                    [](Case& c) { c.model.tied = true; }, [](const Case& c) { return c.model.tied; },
-                    needs_stages(2, needs({Feature::kTiedStages}))});
-  twists.push_back({"clipping", "clipping uses the norm over all stages", [](Case& c) { c.max_grad_norm = 0.5; },
-                    [](const Case& c) { return c.max_grad_norm.has_value(); },
-                    needs_stages(2, needs({Feature::kClipping}))});
-  twists.push_back({"checkpointing", "activation checkpointing recomputes, and gives the same gradients",
-                    [](Case& c) { c.pipeline->checkpoint = true; },
-                    [](const Case& c) { return c.pipeline->checkpoint; },
-                    needs_stages(2, needs({Feature::kCheckpointing})), 2, judge_recomputed});
+  twists.push_back(needing(Feature::kTiedStages, {"tied-weights", "weights tied across stages get the sum of their gradients",
+                    [](Case& c) { c.model.tied = true; }, [](const Case& c) { return c.model.tied; }}));
+  twists.push_back(needing(Feature::kClipping, {"clipping", "clipping uses the norm over all stages", [](Case& c) { c.max_grad_norm = 0.5; },
+                    [](const Case& c) { return c.max_grad_norm.has_value(); }}));
+  twists.push_back(needing(Feature::kCheckpointing, {.name = "checkpointing", .claim = "activation checkpointing recomputes, and gives the same gradients",
+                    .apply = [](Case& c) { c.pipeline->checkpoint = true; },
+                    .covers = [](const Case& c) { return c.pipeline->checkpoint; },
+                    .judge = judge_recomputed}));
   return twists;
 }
 
@@ -180,7 +193,7 @@ const Scenario kChangingShapes{
                             if (declaration.uniform_shapes) return "the subject declares uniform shapes";
                             return std::nullopt;
                           }),
-    .draw = [](const Declaration& declaration) { return draw_pipeline(declaration, 2, /*uniform_shapes=*/false); },
+    .draw = [](const Declaration& declaration) { return draw_pipeline(declaration, {.uniform_shapes = false}); },
     .covers = [](const Case& c) { return c.stages() > 1 && !c.uniform_shapes; },
 };
 
@@ -192,7 +205,7 @@ Suite pipeline_suite() {
   add_loss_and_update(properties, kSplit, "stage count, cut points, schedule and micro-batch count vary");
   std::ranges::transform(twists(), std::back_inserter(properties), property_of);
   properties.push_back(
-      {kChangingShapes.name, "shapes may change between micro-batches and steps", kChangingShapes, judge_both});
+      {kChangingShapes.name, "shapes may change between micro-batches and steps", kChangingShapes, judge_update_and_loss});
   Scenario everything = kSplit;
   everything.covers = [](const Case&) { return true; };
   properties.push_back({"pipeline/ends", "every case ends or is refused, and leaves no rank waiting", everything,

@@ -9,6 +9,8 @@ namespace isoloss::conformance {
 namespace {
 
 constexpr int kLongWindow = 64;
+// A bf16 sum of like terms stops growing after about 256 of them.
+constexpr int kVeryLongWindow = 384;
 
 std::vector<Dtype> narrow_dtypes(const Declaration& declaration) {
   std::vector<Dtype> dtypes = declaration.dtypes;
@@ -21,26 +23,22 @@ std::optional<std::string> lacks_narrow_dtype(const Declaration& declaration) {
   return std::nullopt;
 }
 
-Case draw_narrow(const Declaration& declaration, Shape shape, Objective objective) {
+Case draw_narrow(const Declaration& declaration, Shape shape) {
   shape.dtype = in_turn(narrow_dtypes(declaration));
-  // A reward model takes a pad token for the end, and advantages are defined on a response without gaps.
-  shape.unbroken = objective == Objective::kReward || objective == Objective::kAdvantages;
-  Case c = draw_case(declaration, shape);
-  c.objective = objective;
-  c.model.value_head = shape.unbroken || objective == Objective::kPpoCritic;
-  return c;
+  return draw_case(declaration, shape);
 }
 
 Scenario scenario_of(Objective objective) {
   return {.name = std::string("precision/") + name_of(objective),
           .lacks = [=](const Declaration& declaration) -> std::optional<std::string> {
             if (const auto reason = lacks_narrow_dtype(declaration)) return reason;
-            if (std::ranges::count(declaration.losses, objective) > 0) return std::nullopt;
-            return declaration.why_not(name_of(objective), "the loss");
+            return lacks_loss(declaration, objective);
           },
           .draw =
               [=](const Declaration& declaration) {
-                return draw_narrow(declaration, draw_small_shape(declaration), objective);
+                Shape shape = draw_small_shape(declaration);
+                shape.objective = objective;
+                return draw_narrow(declaration, shape);
               },
           .covers = [=](const Case& c) { return c.objective == objective && c.accumulation_steps < kLongWindow; }};
 }
@@ -50,10 +48,45 @@ const Scenario kLong{
     .lacks = lacks_narrow_dtype,
     .draw =
         [](const Declaration& declaration) {
-          const Objective objective = in_turn(declaration.losses);
-          return draw_narrow(declaration, {.accumulation_steps = kLongWindow, .counts = Counts::kUneven}, objective);
+          return draw_narrow(declaration, {.accumulation_steps = kLongWindow,
+                                           .counts = Counts::kUneven,
+                                           .objective = in_turn(declaration.losses)});
         },
     .covers = [](const Case& c) { return c.accumulation_steps > 1; },
+};
+
+// One micro-batch again and again: roundings that all go the same way add up, as they do in the gradient of a frequent
+// token.
+const Scenario kGradientSum{
+    .name = "precision/gradient-sum",
+    .lacks = [](const Declaration& declaration) -> std::optional<std::string> {
+      if (!declaration.master_weights) return "the subject declares that it keeps nothing in fp32";
+      return lacks_narrow_dtype(declaration);
+    },
+    .draw =
+        [](const Declaration& declaration) {
+          Case c = draw_narrow(declaration, {.rows = 1, .targets = 9});
+          Window& window = c.steps[0][0];
+          window.resize(kVeryLongWindow, MicroBatch(window.front()));
+          c.accumulation_steps = kVeryLongWindow;
+          return c;
+        },
+    .covers = [](const Case& c) { return c.accumulation_steps > 1; },
+    .effort = Effort::kSingle,
+    .is_apart = true,
+};
+
+// The count may be cast to the model's dtype.
+const Scenario kManyTargets{
+    .name = "precision/many-targets",
+    .lacks = lacks_narrow_dtype,
+    .draw =
+        [](const Declaration& declaration) {
+          return draw_narrow(declaration, {.accumulation_steps = 2, .counts = Counts::kThousands});
+        },
+    .covers = [](const Case& c) { return !has_empty_micro_batch(c); },
+    .effort = Effort::kSingle,
+    .is_apart = true,
 };
 
 }  // namespace
@@ -61,12 +94,19 @@ const Scenario kLong{
 // The model's outputs are exact in its dtype, so any error in the loss beyond fp32's is the loss's own.
 Suite precision_suite() {
   std::vector<Property> properties;
-  for (const Objective objective : {Objective::kCausalLm, Objective::kLogProbs, Objective::kReward,
-                                    Objective::kPpoActor, Objective::kPpoCritic, Objective::kAdvantages}) {
-    add_loss_and_update(properties, scenario_of(objective),
+  for (const Objective objective : all<Objective>()) {
+    if (objective == Objective::kTwoHeads) continue;
+    Scenario scenario = scenario_of(objective);
+    if (objective != Objective::kCausalLm) scenario.exercises = {name_of(objective)};
+    add_loss_and_update(properties, scenario,
                         std::string("a bf16 or fp16 model has the ") + name_of(objective) + " loss");
   }
-  properties.push_back({"precision/long-window-loss", "the loss stays exact over 64 micro-batches", kLong, judge_loss});
+  properties.insert(
+      properties.end(),
+      {{"precision/long-window-loss", "the loss stays exact over 64 micro-batches", kLong, judge_loss},
+       {"precision/gradient-sum-update", "the gradient's sum stays exact over 384 micro-batches", kGradientSum,
+        judge_update},
+       {"precision/many-targets-loss", "the loss stays exact over thousands of targets", kManyTargets, judge_loss}});
   return {"precision", "losses of a bf16 or fp16 model are as exact as fp32 allows", properties};
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "isoloss/conformance/draw.h"
+#include "isoloss/conformance/judges.h"
 #include "isoloss/conformance/suites/features.h"
 
 namespace isoloss::conformance {
@@ -14,15 +15,28 @@ struct Edge {
   const char* when;
   void (*aim)(Shape&, const Declaration&);
   bool (*covers)(const Case&);
-  bool needs_token_mean = false;
+  Lacks lacks = needs({});
 };
+
+std::optional<std::string> lacks_empty_micro_batches(const Declaration& declaration) {
+  if (declaration.reduction != Reduction::kTokenMean)
+    return "an empty micro-batch has no mean, and the reduction is batch-mean";
+  if (needs_unbroken_samples(usual_objective(declaration))) return "the declared loss needs a response in each sample";
+  return lacks_uneven_counts(declaration);
+}
 
 bool is_one_full_step(const Case& c) { return c.steps.size() == 1 && !has_short_window(c); }
 bool has_equal_counts(const Case& c) { return !has_uneven_counts(c) && !has_empty_micro_batch(c); }
 
 void shorten(Shape& shape) {
   shape.short_window = true;
-  shape.accumulation_steps = std::max(shape.accumulation_steps, 2);
+  shape.accumulation_steps = std::max(shape.accumulation_steps, is_first_case() ? 3 : 2);
+}
+
+// The first case has room for an empty micro-batch at each end of a window, and uneven ones between them.
+void empty_some(Shape& shape) {
+  shape.counts = Counts::kSomeEmpty;
+  if (is_first_case()) shape.accumulation_steps = 4;
 }
 
 const Edge kEqual{
@@ -37,14 +51,15 @@ const Edge kUneven{
     .when = "target counts differ",
     .aim = [](Shape& shape, const Declaration&) { shape.counts = Counts::kUneven; },
     .covers = [](const Case& c) { return is_one_full_step(c) && has_uneven_counts(c) && !has_empty_micro_batch(c); },
+    .lacks = lacks_uneven_counts,
 };
 
 const Edge kEmpty{
     .name = "empty-batch",
     .when = "a micro-batch or a whole rank has no target",
-    .aim = [](Shape& shape, const Declaration&) { shape.counts = Counts::kSomeEmpty; },
+    .aim = [](Shape& shape, const Declaration&) { empty_some(shape); },
     .covers = [](const Case& c) { return is_one_full_step(c) && has_empty_micro_batch(c); },
-    .needs_token_mean = true,
+    .lacks = lacks_empty_micro_batches,
 };
 
 const Edge kShortWindow{
@@ -53,9 +68,13 @@ const Edge kShortWindow{
     .aim =
         [](Shape& shape, const Declaration&) {
           shorten(shape);
-          shape.steps = one_in(4) ? 1 : 2;
+          shape.steps = !is_first_case() && one_in(4) ? 1 : 2;
         },
     .covers = [](const Case& c) { return has_short_window(c) && has_equal_counts(c); },
+    .lacks = [](const Declaration& declaration) -> std::optional<std::string> {
+      if (!declaration.short_windows) return "the subject declares that it has no short windows";
+      return std::nullopt;
+    },
 };
 
 const Edge kSeveralSteps{
@@ -70,10 +89,10 @@ const Edge kAny{
     .when = "these edges are mixed",
     .aim =
         [](Shape& shape, const Declaration& declaration) {
-          if (one_in(2)) shorten(shape);
           shape.steps = between(2, 3);
-          const bool may_be_empty = declaration.reduction == Reduction::kTokenMean;
-          shape.counts = may_be_empty && one_in(2) ? Counts::kSomeEmpty : Counts::kUneven;
+          shape.counts = Counts::kUneven;
+          if (!lacks_empty_micro_batches(declaration) && (is_first_case() || one_in(2))) empty_some(shape);
+          if (declaration.short_windows && (is_first_case() || one_in(2))) shorten(shape);
         },
     .covers = [](const Case&) { return true; },
 };
@@ -82,9 +101,7 @@ Scenario scenario_of(const Axis& axis, const Edge& edge) {
   return {
       .name = axis.suite + "/" + edge.name,
       .lacks = [=](const Declaration& declaration) -> std::optional<std::string> {
-        if (edge.needs_token_mean && declaration.reduction != Reduction::kTokenMean) {
-          return "an empty micro-batch has no mean, and the reduction is batch-mean";
-        }
+        if (const auto reason = edge.lacks(declaration)) return reason;
         return axis.lacks(declaration);
       },
       .draw =
@@ -97,6 +114,58 @@ Scenario scenario_of(const Axis& axis, const Edge& edge) {
   };
 }
 
+// Some faults need a count that 16 bits cannot hold, or more positions than a chunk of the loss has.
+Scenario many_targets(const Axis& axis) {
+  return {.name = axis.suite + "/many-targets",
+          .lacks = [=](const Declaration& declaration) -> std::optional<std::string> {
+            if (declaration.one_step) return "the model is too large for thousands of targets";
+            return axis.lacks(declaration);
+          },
+          .draw =
+              [=](const Declaration& declaration) {
+                const int world_size = std::min(2, axis.draw(declaration).world_size);
+                return draw_case(declaration,
+                                 {.world_size = world_size, .accumulation_steps = 2, .counts = Counts::kThousands});
+              },
+          .covers = [=](const Case& c) { return axis.covers(c) && is_one_full_step(c) && !has_empty_micro_batch(c); },
+          .effort = Effort::kSingle,
+          .is_apart = true};
+}
+
+// An ordinary step follows, since NaN may lie in wait in a gradient or in the optimizer.
+Scenario empty_step(const Axis& axis) {
+  return {.name = axis.suite + "/empty-step",
+          .lacks = [=](const Declaration& declaration) -> std::optional<std::string> {
+            if (const auto reason = lacks_empty_micro_batches(declaration)) return reason;
+            return axis.lacks(declaration);
+          },
+          .draw =
+              [=](const Declaration& declaration) {
+                Shape shape = axis.draw(declaration);
+                shape.targets = 0;
+                Case c = draw_case(declaration, shape);
+                shape.targets.reset();
+                shape.rows = std::ssize(c.steps[0][0][0]);
+                if (!declaration.one_step) c.steps.push_back(draw_case(declaration, shape).steps.front());
+                return c;
+              },
+          .covers = [=](const Case& c) { return axis.covers(c) && has_empty_step(c); },
+          .effort = Effort::kSingle,
+          .is_apart = true,
+          .has_empty_steps = true};
+}
+
+void add_empty_step(std::vector<Property>& properties, const Axis& axis) {
+  Scenario scenario = empty_step(axis);
+  properties.push_back(
+      {scenario.name + "-finite", "a step without any target leaves the weights finite", scenario, judge_finite});
+  scenario.lacks = [lacks = scenario.lacks](const Declaration& declaration) -> std::optional<std::string> {
+    return declaration.empty_step ? lacks(declaration) : "the subject does not declare empty_step";
+  };
+  properties.push_back({scenario.name + "-idle", "such a step logs 0 and leaves the weights alone, as declared", scenario,
+                        judge_update_and_loss});
+}
+
 }  // namespace
 
 std::vector<Property> split_properties(const Axis& axis) {
@@ -104,6 +173,8 @@ std::vector<Property> split_properties(const Axis& axis) {
   for (const Edge& edge : {kEqual, kUneven, kEmpty, kShortWindow, kSeveralSteps, kAny}) {
     add_loss_and_update(properties, scenario_of(axis, edge), edge.when);
   }
+  add_loss_and_update(properties, many_targets(axis), "a step has thousands of targets");
+  add_empty_step(properties, axis);
   return properties;
 }
 

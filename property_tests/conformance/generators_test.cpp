@@ -13,7 +13,7 @@ namespace isoloss::conformance {
 namespace {
 
 Case draw(const Scenario& scenario, const Declaration& declaration, uint64_t seed, int index) {
-  return generate([&] { return scenario.draw(declaration); }, seed, scenario.name, index);
+  return draw_from(scenario, declaration, seed, index).c;
 }
 
 const Scenario& scenario_of(const std::string& property) {
@@ -49,7 +49,11 @@ TEST(Generators, EveryScenarioDrawsWhatItCoversAndTheSubjectAdmits) {
   modest.reduction = Reduction::kBatchMean;
   modest.uniform_rows = true;
   modest.empty_step = false;
-  const std::vector<Declaration> declarations{everything, modest};
+  Declaration plain_data = with_every_feature(3);
+  plain_data.padding = Padding::kRight;
+  plain_data.short_windows = false;
+  plain_data.equal_counts = true;
+  const std::vector<Declaration> declarations{everything, modest, plain_data};
   for (const Declaration& declaration : declarations) {
     for (const Property* property : selected_properties({})) {
       if (property->scenario.lacks(declaration)) continue;
@@ -57,9 +61,34 @@ TEST(Generators, EveryScenarioDrawsWhatItCoversAndTheSubjectAdmits) {
         const Case c = draw(property->scenario, declaration, 1, index);
         SCOPED_TRACE(property->name + ": " + describe(c));
         expect_well_formed(c);
-        EXPECT_TRUE(property->scenario.covers(c));
-        EXPECT_TRUE(admits(declaration, c));
+        EXPECT_TRUE(property->scenario.accepts(declaration, c));
       }
+    }
+  }
+}
+
+// A label in the first position is what a count before the shift gets wrong.
+void expect_every_edge_of_a_sample(const Case& c) {
+  const std::vector<Sample> samples = samples_in_order(c.steps.front());
+  EXPECT_TRUE(has_left_padding(c));
+  EXPECT_TRUE(std::ranges::any_of(samples, [](const Sample& s) { return s.attention_mask.back() == 0; }));
+  EXPECT_TRUE(std::ranges::any_of(samples, [](const Sample& s) { return s.labels.front() != kNoTarget; }));
+}
+
+TEST(Generators, AFirstCaseHoldsEveryEdgeOnEverySeed) {
+  for (uint64_t seed = 0; seed < 50; ++seed) {
+    for (const std::string suite : {"accumulation/", "world/"}) {
+      const auto first = [&](const char* name) { return draw(scenario_of(suite + name), {.max_world = 4}, seed, 0); };
+      for (const char* name : {"equal-tokens-loss", "uneven-tokens-loss", "short-window-loss", "several-steps-loss"}) {
+        SCOPED_TRACE(suite + name);
+        expect_every_edge_of_a_sample(first(name));
+        EXPECT_GT(first(name).accumulation_steps, 1);
+      }
+      const Case mixed = first("any-split-loss");
+      EXPECT_TRUE(has_uneven_counts(mixed) && has_empty_micro_batch(mixed) && has_short_window(mixed));
+      EXPECT_GT(first("short-window-loss").steps.size(), 1);
+      const int many = targets(first("many-targets-loss").steps.front());
+      EXPECT_TRUE(many > 2048 && many % 2 == 1) << "fp16 holds " << many;
     }
   }
 }

@@ -12,7 +12,7 @@ sys.path.insert(0, str(FOLDER))
 import faults  # noqa: E402
 import pipeline_faults  # noqa: E402
 
-SUITES = ("accumulation", "world", "outputs", "scaling", "precision", "state")
+SUITES = ("accumulation", "world", "outputs", "objectives", "scaling", "precision", "state")
 
 
 @pytest.mark.parametrize("suite", [*SUITES, "pipeline"])

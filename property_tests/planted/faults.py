@@ -1,6 +1,7 @@
 """Loops with one fault each, as the variants of `train`."""
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from loop import EVERYTHING, Loop, over_ranks
 from registry import Registry
@@ -20,7 +21,7 @@ def uncatalogued(name, caught_by):
 # The reported loss
 
 
-@catalogued("loss-summed", "accumulation/*-loss world/*-loss")
+@catalogued("loss-summed", "accumulation/*-loss world/*-loss objectives/*-loss")
 class LossSummed(Loop):
     def logged(self, shares):
         return super().logged(shares) * len(shares)
@@ -65,6 +66,12 @@ class LossLowPrecision(Loop):
         return self.case.dtype
 
 
+@PLANTED.add("log-rounded-to-bf16", "accumulation/equal-tokens-loss", fault="loss-low-precision")
+class LogRoundedToBf16(Loop):
+    def logged(self, shares):
+        return super().logged(shares).bfloat16()
+
+
 @catalogued("eval-tail", "state/evaluation-ragged-tail state/evaluation-uneven-tokens")
 class EvalTail(Loop):
     def evaluation_loss(self, batches):
@@ -87,7 +94,7 @@ class MeanOfRankMeans(Loop):
         return [max(1, sum(self.counts(batch)[term] for batch in window)) * self.case.world_size] * len(window)
 
 
-@catalogued("not-divided", "accumulation/*-update precision/*-update")
+@catalogued("not-divided", "accumulation/*-update precision/*-update objectives/*-update")
 class NotDivided(Loop):
     def divisors(self, window, term):
         return [max(1, self.counts(batch)[term]) * self.case.world_size for batch in window]
@@ -138,11 +145,34 @@ class EmptyBatchNan(Loop):
         return {"loss": (F.log_softmax(logits, -1) * 0).sum() / 0 * 0}
 
 
+@PLANTED.add("empty-step-nan", "accumulation/empty-step-* world/empty-step-*", fault="empty-batch-nan", **EVERYTHING)
+class EmptyStepNan(Loop):
+    def backward(self, shares):
+        return super().backward({term: share * self.targets / self.targets for term, share in shares.items()})
+
+    def divisors(self, window, term):
+        self.targets = over_ranks(sum(self.counts(batch)[term] for batch in window))
+        return super().divisors(window, term)
+
+
+@catalogued("count-rounded", "accumulation/many-targets-* world/many-targets-* precision/many-targets-loss")
+class CountRounded(Loop):
+    def divisors(self, window, term):
+        return torch.tensor(super().divisors(window, term)).bfloat16().tolist()
+
+
 @catalogued("aux-loss-scale", "outputs/two-heads-update")
 class AuxLossScale(Loop):
     def backward(self, shares):
         steps = self.case.accumulation_steps
         return super().backward({term: share * steps if term == "value" else share for term, share in shares.items()})
+
+
+@PLANTED.add("second-term-undivided", "outputs/two-heads-update", fault="aux-loss-scale", **EVERYTHING)
+class SecondTermUndivided(Loop):
+    def divisors(self, window, term):
+        own_means = [max(1, self.counts(batch)[term]) * self.case.world_size for batch in window]
+        return own_means if term == "value" else super().divisors(window, term)
 
 
 @catalogued("micro-batch-lost", "accumulation/equal-tokens-update")
@@ -156,6 +186,62 @@ class MicroBatchLost(Loop):
 class ReplicasDiverge(Loop):
     def synchronised(self):
         return [parameter for name, parameter in self.model.named_parameters() if name != "model.norm.weight"]
+
+
+@catalogued("gradient-not-cleared", "accumulation/several-steps-update")
+class GradientNotCleared(Loop):
+    def clear_gradients(self):
+        pass
+
+
+@catalogued("gradient-low-precision", "precision/gradient-sum-update")
+class GradientLowPrecision(Loop):
+    def backward(self, shares):
+        share = super().backward(shares)
+        for gradient in filter(torch.is_tensor, self.gradients()):
+            gradient.copy_(gradient.to(self.case.dtype))
+        return share
+
+
+# Samples and labels
+
+
+@PLANTED.add("samples-repeated", "world/equal-tokens-update", fault="samples-repeated")
+class SamplesRepeated(Loop):
+    def windows(self):
+        box = [super().windows()]
+        dist.broadcast_object_list(box, 0)
+        return box[0]
+
+
+@PLANTED.add("samples-leak", "accumulation/equal-tokens-update", fault="samples-leak")
+class SamplesLeak(Loop):
+    def forward(self, input_ids, batch):
+        packed = super().forward(input_ids.reshape(1, -1), {name: each.reshape(1, -1) for name, each in batch.items()})
+        return packed.reshape(*input_ids.shape, -1)
+
+
+@PLANTED.add("batch-coupled", "accumulation/equal-tokens-update", fault="batch-coupled")
+class BatchCoupled(Loop):
+    def forward(self, input_ids, batch):
+        logits = super().forward(input_ids, batch)
+        return logits + (logits - logits.mean(0)) / 2
+
+
+@PLANTED.add("labels-shifted-twice", "accumulation/equal-tokens-update", fault="labels-misaligned")
+class LabelsShiftedTwice(Loop):
+    places = 1
+
+    def windows(self):
+        def shifted(batch):
+            return batch | {"labels": F.pad(batch["labels"], (-self.places, self.places), value=-100)}
+
+        return [list(map(shifted, window)) for window in super().windows()]
+
+
+@PLANTED.add("labels-not-shifted", "accumulation/equal-tokens-loss", fault="labels-misaligned")
+class LabelsNotShifted(LabelsShiftedTwice):
+    places = -1
 
 
 # Outputs, scaling and state
@@ -218,7 +304,37 @@ class ScheduleOnSkip(Loop):
         self.advance_schedule()
 
 
-@catalogued("scaler-not-restored", "state/resume-update")
+@catalogued("schedule-per-rank", "state/schedule-update")
+class SchedulePerRank(Loop):
+    def advance_schedule(self):
+        for _ in range(self.case.world_size):
+            super().advance_schedule()
+
+
+@catalogued("schedule-per-micro-batch", "state/schedule-update")
+class SchedulePerMicroBatch(Loop):
+    def advance_schedule(self):
+        for _ in range(self.case.accumulation_steps):
+            super().advance_schedule()
+
+
+@catalogued("schedule-not-restored", "state/resume-update")
+class ScheduleNotRestored(Loop):
+    def restore(self, state):
+        super().restore(state)
+        self.optimizer.param_groups[0]["lr"] = self.case.lr
+
+
+@catalogued("clip-in-window", "scaling/clipped-update")
+class ClipInWindow(Loop):
+    def backward(self, shares):
+        share = super().backward(shares)
+        if self.case.max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.case.max_grad_norm * self.scale)
+        return share
+
+
+@catalogued("scaler-not-restored", "state/resume-scale")
 class ScalerNotRestored(Loop):
     def restore(self, state):
         super().restore(state | {"scaler": (self.scale, 0)})
@@ -250,12 +366,6 @@ class EarlyCountAveragedAgain(CountBeforeShift, WorldFactor):
 # Faults that the catalogue does not list
 
 
-@uncatalogued("gradients-not-cleared", "accumulation/several-steps-update")
-class GradientsNotCleared(Loop):
-    def clear_gradients(self):
-        pass
-
-
 @uncatalogued("count-of-first-step", "accumulation/several-steps-*")
 class CountOfFirstStep(Loop):
     def divisors(self, window, term):
@@ -276,18 +386,23 @@ class CountsTheMask(Loop):
         return dict.fromkeys(self.case.terms, int(batch["attention_mask"][:, 1:].sum()))
 
 
-@uncatalogued("mask-dropped", "accumulation/equal-tokens-*")
-class MaskDropped(Loop):
-    def forward(self, input_ids, batch):
-        return super().forward(input_ids, batch | {"attention_mask": torch.ones_like(batch["attention_mask"])})
+@uncatalogued("log-interval-not-restored", "state/resume-loss")
+class LogIntervalNotRestored(Loop):
+    steps_since_log = 1
 
+    def restore(self, state):
+        super().restore(state)
+        self.steps_since_log += self.case.resume_after
 
-@uncatalogued("running-average-logged", "accumulation/several-steps-loss state/resume-loss")
-class RunningAverageLogged(Loop):
     def logged(self, shares):
-        history = vars(self).setdefault("history", [])
-        history.append(super().logged(shares))
-        return sum(history) / len(history)
+        return super().logged(shares) / self.steps_since_log
+
+
+@uncatalogued("momentum-per-micro-batch", "state/momentum-update")
+class MomentumPerMicroBatch(Loop):
+    def build(self):
+        super().build()
+        self.optimizer.param_groups[0]["momentum"] **= self.case.accumulation_steps
 
 
 @uncatalogued("factor-never-grows", "scaling/growth")

@@ -6,7 +6,12 @@ import torch.distributed as dist
 from isoloss.declaration import DTYPES, FEATURES, LOSSES
 from isoloss.repro import losses as objectives
 
-EVERYTHING = {"dtypes": DTYPES, "losses": LOSSES, "features": FEATURES}
+EVERYTHING = {
+    "dtypes": DTYPES,
+    "losses": LOSSES,
+    "features": [each for each in FEATURES if each not in ("tied-stages", "checkpointing")],
+    "empty_step": True,
+}
 
 
 def over_ranks(value):
@@ -38,7 +43,7 @@ class Loop:
 
     def divisors(self, window, term):
         """What each micro-batch's summed loss is divided by. Ranks' results are then added up."""
-        return [int(over_ranks(sum(self.counts(batch)[term] for batch in window)))] * len(window)
+        return [max(1, int(over_ranks(sum(self.counts(batch)[term] for batch in window))))] * len(window)
 
     def forward(self, input_ids, batch):
         with torch.autocast("cpu", self.case.dtype, enabled=self.case.dtype != torch.float32):

@@ -137,6 +137,25 @@ def sharpens_the_logits(logits, labels):
     return F.cross_entropy(logits.float() * 1.05, labels)
 
 
+def mean_of_chunk_means(logits, labels):
+    parts = zip(logits.split(4096), labels.split(4096), strict=True)
+    return torch.stack([F.cross_entropy(z.float(), y) for z, y in parts]).mean()
+
+
+def counts_in_the_logits_dtype(logits, labels):
+    return F.cross_entropy(logits.float(), labels, reduction="sum") / (labels != -100).sum(dtype=logits.dtype)
+
+
+def fills_spare_lanes_with_zero(logits, labels):
+    return F.cross_entropy(F.pad(logits.float(), (0, -logits.shape[1] % 128)), labels)
+
+
+def drops_the_upstream_gradient(logits, labels):
+    loss = F.cross_entropy(logits.float(), labels)
+    loss.register_hook(torch.ones_like)
+    return loss
+
+
 def ignores_its_options(
     logits, labels, ignore_index=0, reduction="", label_smoothing=0, z_loss=0, softcap=0, shift=0, normalizer=0
 ):
@@ -154,6 +173,10 @@ WRONG = {
     "as_if_contiguous": ("strides-ignored", "strides"),
     "subtracts_in_place": ("input-overwritten", "inputs-unchanged"),
     "smooths_over_its_shard": ("shard-as-whole", "shards"),
+    "mean_of_chunk_means": ("mean-of-means", "many-rows"),
+    "counts_in_the_logits_dtype": ("count-rounded", "many-rows"),
+    "fills_spare_lanes_with_zero": ("non-finite-logits", "fp32-loss bf16-gradient odd-vocabulary ignored-rows"),
+    "drops_the_upstream_gradient": ("upstream-ignored", "upstream"),
     "rounds_before_the_factor": (None, "upstream"),
     "drops_the_tail": (None, "odd-vocabulary large-vocabulary"),
     "sharpens_the_logits": (None, "fp32-loss fp32-gradient bf16-gradient fp16-gradient"),

@@ -93,7 +93,7 @@ class Pipe:
     def run(self):
         for window in self.case.windows():
             own = sum(self.case.counts(batch)["loss"] for batch in window)
-            targets = over_ranks(own) // self.plan.stages
+            targets = (over_ranks(own) // self.plan.stages).clamp(min=1)
             loss = sum(self.micro_batch(inputs, targets) for inputs in self.inputs(window))
             self.update()
             self.case.report(over_ranks(loss), self.stage)

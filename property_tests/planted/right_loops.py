@@ -75,15 +75,20 @@ class ShardedOptimizer(Loop):
 
 @RIGHT.add("master-weights", **NARROW, features="dynamic-scale clipping")
 class MasterWeights(Loop):
-    """The model is cast, and accumulates its gradients in its own dtype."""
+    """The model is cast, and each micro-batch's gradient is added to the master weights' in fp32."""
 
     def accumulate(self, window):
         self.narrow = self.case.model().to(self.case.dtype)
         self.narrow.load_state_dict(self.model.state_dict())
-        seen = super().accumulate(window)
+        return super().accumulate(window)
+
+    def backward(self, shares):
+        share = super().backward(shares)
         for master, parameter in zip(self.model.parameters(), self.narrow.parameters(), strict=True):
-            master.grad = None if parameter.grad is None else parameter.grad.float()
-        return seen
+            if parameter.grad is not None:
+                master.grad = parameter.grad.float() + (0 if master.grad is None else master.grad)
+        self.narrow.zero_grad()
+        return share
 
     def forward(self, input_ids, batch):
         return self.narrow(input_ids, batch["attention_mask"])
@@ -108,3 +113,15 @@ class RoundedLog(Loop):
         gathered = [None] * self.case.world_size
         dist.all_gather_object(gathered, [share.item() for share in shares])
         return torch.tensor(round(sum(map(sum, gathered)), 3), dtype=torch.float64)
+
+
+@RIGHT.add("no-mask", padding="right", features="two-heads")
+class NoMask(Loop):
+    def forward(self, input_ids, batch):
+        return super().forward(input_ids, batch | {"attention_mask": torch.ones_like(batch["attention_mask"])})
+
+
+@RIGHT.add("full-windows-of-equal-counts", equal_counts=True, short_windows=False, features="two-heads clipping")
+class FullWindowsOfEqualCounts(Loop):
+    def divisors(self, window, term):
+        return [self.counts(batch)[term] * self.case.accumulation_steps * self.case.world_size for batch in window]

@@ -38,7 +38,7 @@ int run(int argc, char** argv) {
   app.add_option("--cases", plan.cases, "Least number of cases for the right subjects")
       ->capture_default_str()
       ->check(CLI::NonNegativeNumber);
-  app.add_option("--first-seed", plan.first_seed, "Of the right subjects, so that a long measurement can go in parts")
+  app.add_option("--first-seed", plan.first_seed, "The first seed, so that a measurement can be fresh, or go in parts")
       ->capture_default_str()
       ->check(CLI::PositiveNumber);
   app.add_option("--jobs", plan.jobs, "Workers")->capture_default_str()->check(CLI::Range(1, 256));

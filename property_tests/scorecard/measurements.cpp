@@ -120,7 +120,7 @@ void detect_in(const std::string& file, const Plan& plan, Detection& detection) 
       if (!matches(plan.only, variant.declaration().variant)) continue;
       const Planted planted = planted_of(loaded.notes.at(i));
       for (int run = 1; run <= plan.seeds; ++run) {
-        const auto seed = static_cast<uint64_t>(run);
+        const auto seed = static_cast<uint64_t>(plan.first_seed + run - 1);
         // A default run has the same cases for that property, and more besides. It takes many times as long.
         std::vector<Result> findings;
         if (!plan.every_property) findings = findings_of(variant, {.properties = {planted.property}, .seed = seed});

@@ -20,7 +20,10 @@ def draw(case: SimpleNamespace) -> SimpleNamespace:
     labels[-1] = case.vocab - 1
     masked = torch.rand(logits.shape, generator=random) < case.masked
     logits[masked.scatter(1, labels.roll(-case.shift)[:, None], False)] = -torch.inf
-    ignored = torch.randperm(case.rows - case.shift, generator=random)[: case.ignored]
+    order = torch.randperm(case.rows - case.shift, generator=random)
+    if case.rows > 64:  # Later rows are ignored more often, so that chunks of rows have uneven counts.
+        order = (order * torch.linspace(1, 0.2, len(order))).argsort()
+    ignored = order[: case.ignored]
     labels[ignored + case.shift] = case.ignore_index
     varied = torch.rand(case.rows - case.shift, generator=random) if case.reduction == "none" else torch.ones(1)
     return SimpleNamespace(

@@ -28,7 +28,7 @@ _BY_RANK = (
 _PLAN = ("cuts", "schedule", "cargo", "labels_at", "mask_at", "checkpoint", "class_name")
 # The script draws the user's model its own weights, so the conditioning that the check measured does not apply.
 _OWN_MODEL_TOLERANCES = {"loss": 1e-3, "update": 2e-3, "replicas": 1e-5}
-CHECKS = ("loss", "update", "replicas", "outputs", "forwards", "steps")
+CHECKS = ("loss", "update", "replicas", "outputs", "forwards", "finite", "steps")
 
 
 class NoScript(Exception):
@@ -68,8 +68,8 @@ def facts_of(subject: Subject, request: dict[str, Any]) -> dict[str, Any]:
         "earlier_steps": [
             each for each in failure["applied"] if each < step and case.momentum and step in failure["applied"]
         ],
-        "keeps_weights": quantity in ("update", "replicas") or (quantity == "loss" and step > 0),
-        "keeps_values": quantity not in ("loss", "update", "replicas", "steps"),
+        "keeps_weights": quantity in ("update", "replicas", "finite") or (quantity == "loss" and step > 0),
+        "keeps_values": quantity not in ("loss", "update", "replicas", "finite", "steps"),
     }
     if declaration.uniform_rows or case.uniform_shapes:
         facts["micro_batch_size"] = case.micro_batch_size

@@ -217,6 +217,13 @@ def check_replicas(case: Case, ranks: Reports) -> bool:
     return all(distance <= case.tolerance for distance in distances)
 
 
+def check_finite(case: Case, ranks: Reports) -> bool:
+    held = [each for reported in ranks for step in reported for each in step["weights"].values()]
+    observed = sum(int((~each.isfinite()).sum()) for each in held)
+    print(f"weights that are not finite: expected 0, observed {observed}")
+    return observed == 0
+
+
 def check_outputs(case: Case, ranks: Reports) -> bool:
     step = ranks[case.failed_rank][case.step]
     expected, observed = ((step["texts"].get(side), step.get(side)) for side in ("returned", "received"))

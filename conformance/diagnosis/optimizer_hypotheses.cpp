@@ -1,0 +1,108 @@
+// Faults on the gradient's way from the window to the weights: clearing, clipping and the schedule. Code spells each in
+// many ways, so the tests ask what a failure needs, and do not predict one exact value.
+#include <algorithm>
+#include <cmath>
+
+#include "isoloss/conformance/diagnosis/hypotheses.h"
+#include "isoloss/conformance/diagnosis/unsplit.h"
+#include "isoloss/conformance/weights.h"
+
+namespace isoloss::conformance {
+namespace {
+
+bool is_wrong_update(const Inquiry& inquiry) { return inquiry.judgement.aspect == Aspect::kUpdate; }
+
+void drop_schedule(Case& c) { c.lr_decay = 1; }
+
+// What the update has beyond the right one is, in each parameter, a positive multiple of the update before it.
+bool repeats_last_update(const Trial& trial, size_t step) {
+  if (trial.expected.size() <= step || trial.observed.ranks[0].size() <= step) return false;
+  const Weights update = observed_update(trial, step);
+  const Weights last = observed_update(trial, step - 1);
+  const Weights excess = plus(update, trial.expected[step].update, -1);
+  double unexplained = 0;
+  for (const auto& entry : excess) {
+    const Weights part{entry};
+    const Weights before{{entry.first, last.at(entry.first)}};
+    const double factor = norm(before) == 0 ? 0 : std::max(0.0, dot(part, before) / dot(before, before));
+    unexplained = std::hypot(unexplained, distance(part, scaled(before, factor)));
+  }
+  return unexplained <= update_tolerance(trial, step, norm(update)) && unexplained < norm(excess) / 4;
+}
+
+bool gradient_not_cleared(const Inquiry& inquiry) {
+  const auto step = static_cast<size_t>(inquiry.judgement.step);
+  if (!is_wrong_update(inquiry) || step == 0) return false;
+  const Case plain = inquiry.edited([](Case& c) {
+    c.momentum = 0;
+    c.max_grad_norm.reset();
+  });
+  // In a small model, one step's gradient can lie along the last one's by chance.
+  return std::ranges::all_of(std::array{plain, with_other_tokens(plain, 1)}, [&](const Case& c) {
+    const Trial& trial = inquiry.run(c);
+    return repeats_last_update(trial, step) && !factor_of(trial, step, trial.expected[step].update);
+  });
+}
+
+// It takes both clipping and a second micro-batch, and turns the update. A wrong limit would only change its length.
+bool clip_in_window(const Inquiry& inquiry) {
+  if (!is_wrong_update(inquiry) || !inquiry.c().max_grad_norm || inquiry.c().accumulation_steps == 1) return false;
+  const auto is_turned = [&](int variation) {
+    const Trial& trial = inquiry.run(with_other_tokens(inquiry.c(), variation));
+    return is_whole(trial) && !factor_of(trial, 0, trial.expected[0].update);
+  };
+  return inquiry.is_cured_by([](Case& c) { c.max_grad_norm.reset(); }) && inquiry.is_cured_by(join_micro_batches) &&
+         (is_turned(1) || is_turned(2));
+}
+
+// How many times the schedule advances from the first step to the second under this split.
+std::optional<int> pace_of_schedule(const Inquiry& inquiry, int ranks, int length) {
+  const Declaration& declaration = inquiry.experiments.lab().declaration();
+  Case c = unsplit_case(declaration, {kRow}, 0, /*steps=*/2);
+  for (Step& step : c.steps) step.assign(ranks, Window(length, step[0][0]));
+  c.accumulation_steps = length;
+  c.lr_decay = 0.5;
+  const Trial& trial = inquiry.run(c);
+  if (!is_whole(trial)) return std::nullopt;
+  const auto first = factor_of(trial, 0, trial.expected[0].update);
+  const auto second = factor_of(trial, 1, trial.expected[1].update);
+  if (!first || !second) return std::nullopt;
+  const double pace = 1 + (std::log(*second / *first) / std::log(c.lr_decay));
+  return std::abs(pace - std::round(pace)) < 0.2 ? std::optional(static_cast<int>(std::lround(pace))) : std::nullopt;
+}
+
+bool needs_schedule(const Inquiry& inquiry) { return is_wrong_update(inquiry) && inquiry.is_cured_by(drop_schedule); }
+
+bool schedule_per_rank(const Inquiry& inquiry) {
+  if (inquiry.c().replicas() == 1 || !needs_schedule(inquiry)) return false;
+  const int ranks = std::min(3, inquiry.experiments.lab().declaration().max_world);
+  return pace_of_schedule(inquiry, 1, 1) == 1 && pace_of_schedule(inquiry, ranks, 1) == ranks;
+}
+
+bool schedule_per_micro_batch(const Inquiry& inquiry) {
+  return inquiry.c().accumulation_steps > 1 && needs_schedule(inquiry) && pace_of_schedule(inquiry, 1, 1) == 1 &&
+         pace_of_schedule(inquiry, 1, 3) == 3;
+}
+
+// The momentum is left out, since it may be lost as well.
+bool schedule_not_restored(const Inquiry& inquiry) {
+  if (!is_wrong_update(inquiry) || inquiry.c().resume_after == 0 || inquiry.c().lr_decay == 1) return false;
+  const Case plain = inquiry.edited([](Case& c) { c.momentum = 0; });
+  Case unbroken = plain;
+  unbroken.resume_after = 0;
+  Case constant = plain;
+  drop_schedule(constant);
+  return inquiry.is_wrong_in(plain) && inquiry.is_right_in(unbroken) && inquiry.is_right_in(constant);
+}
+
+}  // namespace
+
+std::vector<Hypothesis> optimizer_hypotheses() {
+  return {{"gradient-not-cleared", gradient_not_cleared},
+          {"clip-in-window", clip_in_window},
+          {"schedule-per-rank", schedule_per_rank, /*is_independent=*/true},
+          {"schedule-per-micro-batch", schedule_per_micro_batch, /*is_independent=*/true},
+          {"schedule-not-restored", schedule_not_restored}};
+}
+
+}  // namespace isoloss::conformance
