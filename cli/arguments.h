@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -25,7 +26,11 @@ struct ReplayedLoss {
 
 // What the commands that run something are asked to do.
 struct Arguments {
-  std::vector<std::string> command;  // as it was typed
+  std::vector<std::string> command;     // as it was typed
+  std::filesystem::path settings_file;  // the pyproject.toml with [tool.isoloss], if there is one
+  // Where the subjects run, and where the paths in their names, in the options and in the model's name start. It is
+  // empty for the current folder, where all other paths start.
+  std::filesystem::path folder;
   std::vector<std::string> subjects;
   std::vector<std::string> losses;  // for the kernel suite
   conformance::Settings settings;
@@ -33,6 +38,7 @@ struct Arguments {
   std::string python;
   std::string device = "cpu";
   std::vector<std::string> options;
+  bool has_options_from_settings = false;
   std::string model;
   bool real_weights = false;
   bool trust_remote_code = false;
@@ -43,6 +49,7 @@ struct Arguments {
   bool verbose = false;
   bool dry_run = false;
   // In the place of drawn cases.
+  std::string replayed_report;
   std::vector<Replayed> replayed;
   std::vector<ReplayedLoss> replayed_losses;
 

@@ -30,7 +30,8 @@ void measure(Run& run, const BenchArguments& bench, std::string& log) {
     if (!reports::matches("*" + bench.only + "*", name)) continue;
     run.progress.show_briefly("measuring " + name);
     request["name"] = name;
-    const auto rows = reports::parse_benchmarks(worker.exchange(request.dump(), kLongest), "the benchmark's reply");
+    auto rows = reports::parse_benchmarks(worker.exchange(request.dump(), kLongest), "the benchmark's reply");
+    for (reports::Benchmark& row : rows) run.secrets.hide(row.message);
     run.print(reports::benchmarks_text(rows));
     run.report.benchmarks.insert(run.report.benchmarks.end(), rows.begin(), rows.end());
   }
@@ -51,6 +52,7 @@ reports::ExitStatus run_bench(const Arguments& arguments, const BenchArguments& 
     } catch (const conformance::WorkerLost& lost) {
       run.report.partial = true;
       run.report.partial_reason = lost.what();
+      run.secrets.hide(log);
       run.print(reports::note_text(log.substr(log.size() - std::min<size_t>(log.size(), 2000))));
     }
   });

@@ -7,6 +7,7 @@
 #include "check_loss.h"
 #include "check_subjects.h"
 #include "isoloss/conformance/selection.h"
+#include "isoloss/reports/options.h"
 #include "run.h"
 #include "subjects.h"
 #include "usage_error.h"
@@ -60,6 +61,10 @@ void validate(const Arguments& arguments) {
   for (const std::string& option : arguments.options) {
     if (option.find('=') == std::string::npos)
       throw UsageError(fmt::format("--option: write KEY=VALUE, not '{}'", option));
+    if (option.find(reports::kHidden) != std::string::npos) {
+      throw UsageError(fmt::format("the option '{}' held a secret, which was not stored; give it again with --option",
+                                   reports::key_of(option)));
+    }
   }
   if (arguments.model.empty() && arguments.replayed.empty() &&
       (arguments.real_weights || arguments.trust_remote_code)) {
@@ -69,7 +74,9 @@ void validate(const Arguments& arguments) {
   if (arguments.is_sweep() && arguments.real_weights) {
     throw UsageError("--real-weights: give --model a hub id or a folder, not all");
   }
-  for (const auto* names : {&arguments.subjects, &arguments.losses}) std::ranges::for_each(*names, check_file_of);
+  for (const auto* names : {&arguments.subjects, &arguments.losses}) {
+    for (const std::string& name : *names) check_file_of(name, arguments.folder);
+  }
 }
 
 // Hundreds of architectures leave time for little but the plainest question about each.

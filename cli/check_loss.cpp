@@ -44,9 +44,10 @@ void check_loss(Run& run, const std::string& name) {
     info.versions = function.loaded().versions;
     run.print(reports::subject_text(info, run.style));
     run_properties(run, name, function, results);
+    for (Result& result : results) run.secrets.hide(result);
     run.print(reports::verdicts_text(results, {.colour = run.style.colour, .verbose = true}));
   } catch (const conformance::LoadError& error) {
-    complain_of(name, error, run.progress);
+    complain_of(name, error, run);
     for (const LossProperty* property : conformance::selected_loss_properties(arguments.settings)) {
       results.push_back({.property = property->name, .message = error.what(), .details = error.details});
     }

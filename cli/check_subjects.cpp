@@ -26,14 +26,14 @@ class Check {
     std::optional<conformance::ModelSource> models;
     if (!arguments_.model.empty()) {
       models = {model_folder_.emplace().path(), arguments_.real_weights, arguments_.trust_remote_code};
-      model_oracle_.emplace(python_worker(arguments_.python), *models, settings_.timeout);
+      model_oracle_.emplace(python_worker(arguments_.python, arguments_.folder), *models, settings_.timeout);
     }
-    for (NamedSubject& subject : find_subjects(arguments_, models, run_.progress)) check_subject(subject);
+    for (NamedSubject& subject : find_subjects(run_, models)) check_subject(subject);
   }
 
  private:
   void check_subject(NamedSubject& subject) {
-    load(subject, run_.progress);
+    load(subject, run_);
     reports::SubjectInfo info{.name = subject.name};
     std::vector<Result> results;
     if (subject.error) results = unjudged({.message = subject.error->what(), .details = subject.error->details});
@@ -54,11 +54,13 @@ class Check {
                       std::vector<Result>& results) {
     info.versions = loaded.versions;
     info.notes = loaded.notes;
+    for (std::string& note : info.notes) run_.secrets.hide(note);
     run_.print(reports::subject_text(info, run_.style));
     for (const auto& variant : loaded.variants) {
       for (const std::string& model : models_for(info.name, *variant)) {
-        const std::vector<Result> verdicts =
+        std::vector<Result> verdicts =
             model.empty() ? check_variant(info.name, *variant, oracle_, settings_) : check_model(info, *variant, model);
+        for (Result& result : verdicts) run_.secrets.hide(result);
         run_.print(arguments_.is_sweep() ? reports::model_row(verdicts, run_.style)
                                          : reports::verdicts_text(verdicts, run_.style));
         std::ranges::copy(verdicts, std::back_inserter(results));

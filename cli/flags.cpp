@@ -4,9 +4,11 @@
 
 #include <charconv>
 #include <map>
+#include <set>
 
 #include "config.h"
 #include "isoloss/reports/input.h"
+#include "paths.h"
 #include "usage_error.h"
 
 namespace isoloss::cli {
@@ -89,6 +91,51 @@ CLI::Option* option_for(CLI::App& check, const std::string& key) {
   return check.get_option_no_throw(kPlurals.contains(key) ? kPlurals.at(key) : "--" + key);
 }
 
+// Gives the names of the flags that it has set.
+std::set<std::string> set_flags(CLI::App& check, const std::vector<Setting>& settings) {
+  std::set<std::string> flags;
+  for (const Setting& setting : settings) {
+    CLI::Option* const option = option_for(check, setting.key);
+    const auto refuse = [&](const std::string& problem) {
+      throw reports::InputError(fmt::format("{}: [tool.isoloss] {:.300}", setting.place, problem));
+    };
+    if (option == nullptr)
+      refuse(fmt::format("has no setting '{:.60}'; it takes the flags of `isoloss check`", setting.key));
+    if (option->count() > 0 || setting.values.empty()) continue;
+    try {
+      option->add_result(setting.values)->run_callback();
+    } catch (const std::runtime_error& error) {
+      refuse(error.what());
+    }
+    flags.insert(option->get_name());
+  }
+  return flags;
+}
+
+// A path starts where it was written: in the project's folder, or in the current one. The subjects run where they were
+// named, so that the project's own are checked in the same way from each of its folders.
+void settle_paths(const std::set<std::string>& from_settings, Arguments& arguments) {
+  const std::filesystem::path project = arguments.settings_file.parent_path();
+  const auto origin = [&](const char* flag) { return from_settings.contains(flag) ? project : ""; };
+  arguments.folder = origin("subject");
+  arguments.model = Move{origin("--model"), arguments.folder}.model(arguments.model);
+  for (std::string& option : arguments.options) option = Move{origin("--option"), arguments.folder}.option(option);
+
+  Outputs& outputs = arguments.outputs;
+  for (const auto& [flag, path] : {std::pair{"--json", &outputs.json},
+                                   {"--junit", &outputs.junit},
+                                   {"--html", &outputs.html},
+                                   {"--markdown", &outputs.markdown},
+                                   {"--known-failures", &arguments.known_failures},
+                                   {"--out", &arguments.out}}) {
+    if (!is_stdout(*path)) *path = Move{origin(flag), {}}.path(*path);
+  }
+  // Without a file of that name, it is a program on the PATH.
+  if (arguments.python.find('/') != std::string::npos || file_named(arguments.python, origin("--python"))) {
+    arguments.python = Move{origin("--python"), {}}.path(arguments.python);
+  }
+}
+
 }  // namespace
 
 void add_python_flag(CLI::App& app, Arguments& arguments) {
@@ -104,6 +151,7 @@ void add_output_flags(CLI::App& app, Outputs& outputs) {
 }
 
 void add_replay_flags(CLI::App& app, Arguments& arguments) {
+  add_repeated(app, "--option", "KEY=VALUE", arguments.options, "Replace an option, such as one that held a secret");
   app.add_flag("--trust-remote-code", arguments.trust_remote_code, "Run the code in the model's repository");
   add_run_flags(app, arguments);
 }
@@ -154,20 +202,14 @@ void add_bench_flags(CLI::App& app, Arguments& arguments, BenchArguments& bench)
   add_output_flags(app, arguments.outputs);
 }
 
-void apply_settings(CLI::App& check) {
-  for (const Setting& setting : read_settings("pyproject.toml")) {
-    CLI::Option* const option = option_for(check, setting.key);
-    const auto refuse = [&](const std::string& problem) {
-      throw reports::InputError(fmt::format("{}: [tool.isoloss] {}", setting.place, problem));
-    };
-    if (option == nullptr)
-      refuse(fmt::format("has no setting '{}'; it takes the flags of `isoloss check`", setting.key));
-    if (option->count() > 0 || setting.values.empty()) continue;
-    try {
-      option->add_result(setting.values)->run_callback();
-    } catch (const std::runtime_error& error) {
-      refuse(error.what());
-    }
+void apply_settings(CLI::App& check, Arguments& arguments) {
+  for (const std::filesystem::path& file : project_files()) {
+    const auto settings = read_settings(file);
+    if (!settings) continue;
+    arguments.settings_file = file;
+    const std::set<std::string> flags = set_flags(check, *settings);
+    arguments.has_options_from_settings = flags.contains("--option");
+    return settle_paths(flags, arguments);
   }
 }
 

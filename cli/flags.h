@@ -15,7 +15,7 @@ void add_check_loss_flags(CLI::App& app, Arguments& arguments);
 void add_check_flags(CLI::App& app, Arguments& arguments);
 void add_bench_flags(CLI::App& app, Arguments& arguments, BenchArguments& bench);
 
-// Gives `check` the settings of ./pyproject.toml, where its command line is silent.
-void apply_settings(CLI::App& check);
+// Gives `check` the settings of the nearest pyproject.toml that has any, where its command line is silent.
+void apply_settings(CLI::App& check, Arguments& arguments);
 
 }  // namespace isoloss::cli

@@ -17,9 +17,13 @@ class KnownFailuresFile {
   std::string apply(reports::Report& report) const;
 
  private:
+  bool is_a_subject(const std::string& pattern) const;
+  reports::Report as_named_in_file(const reports::Report& report) const;
   bool is_left_out(const reports::KnownFailure& entry, const reports::Report& report) const;
 
   const Arguments& arguments_;
+  std::filesystem::path folder_;         // where the paths in the entries start
+  std::vector<std::string> properties_;  // all that there are
   std::string text_;
   std::vector<reports::KnownFailure> entries_;
 };

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdlib>
 
@@ -9,7 +10,9 @@
 #include "isoloss/reports/words.h"
 #include "list.h"
 #include "replay.h"
+#include "run.h"
 #include "saved_reports.h"
+#include "subjects.h"
 #include "usage_error.h"
 
 namespace isoloss::cli {
@@ -23,11 +26,11 @@ void restore_library_path() {
   ::unsetenv("ISOLOSS_USER_LIBRARIES");
 }
 
-int run(int argc, char** argv) {
+int run(int argc, char** argv, Arguments& arguments) {
   CLI::App app("Checks that training code gives the same loss and update however the batch is split.", "isoloss");
   app.set_version_flag("--version", "isoloss " ISOLOSS_VERSION);
   app.require_subcommand(0, 1);
-  Arguments arguments{.command = {argv, argv + argc}};
+  arguments.command = {argv, argv + argc};
   arguments.command.front() = "isoloss";
   BenchArguments bench_arguments;
   std::string report;
@@ -61,6 +64,8 @@ int run(int argc, char** argv) {
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
+    // Its message may quote any word, and the flag before an option may be the misspelt one.
+    std::ranges::copy(arguments.command, std::back_inserter(arguments.options));
     const std::string command = app.get_subcommands().empty() ? "" : app.get_subcommands().front()->get_name() + " ";
     throw UsageError(fmt::format("{}; see `isoloss {}--help`", error.what(), command));
   }
@@ -73,11 +78,13 @@ int run(int argc, char** argv) {
   if (bench) return run_bench(arguments, bench_arguments);
   if (replay) return run_replay(report, arguments, replay.count("--timeout") > 0);
   if (check_loss) {
+    refuse_subjects_as_paths(arguments);
     if (arguments.losses.empty()) arguments.losses = {"cross_entropy"};
     return run_check(arguments);
   }
   if (!check) throw UsageError("give a command, such as `isoloss check`; see `isoloss --help`");
-  apply_settings(check);
+  refuse_subjects_as_paths(arguments);
+  apply_settings(check, arguments);
   if (arguments.subjects.empty()) {
     arguments.subjects = {"engine"};
     // Without a subject this is a quick self-test, which need not wait for Python to import torch.
@@ -86,8 +93,10 @@ int run(int argc, char** argv) {
   return run_check(arguments);
 }
 
-int complain(const std::exception& error, reports::ExitStatus status) {
-  std::fprintf(stderr, "isoloss: %s\n", reports::printable(error.what()).c_str());
+int complain(const std::exception& error, const Arguments& arguments, reports::ExitStatus status) {
+  std::string message = error.what();
+  secrets_of(arguments).hide(message);
+  std::fprintf(stderr, "isoloss: %s\n", reports::printable(message).c_str());
   return status;
 }
 
@@ -95,14 +104,15 @@ int complain(const std::exception& error, reports::ExitStatus status) {
 }  // namespace isoloss::cli
 
 int main(int argc, char** argv) {
+  isoloss::cli::Arguments arguments;
   try {
     isoloss::cli::restore_library_path();
-    return isoloss::cli::run(argc, argv);
+    return isoloss::cli::run(argc, argv, arguments);
   } catch (const isoloss::cli::UsageError& error) {
-    return isoloss::cli::complain(error, isoloss::reports::kWrongUsage);
+    return isoloss::cli::complain(error, arguments, isoloss::reports::kWrongUsage);
   } catch (const isoloss::reports::InputError& error) {
-    return isoloss::cli::complain(error, isoloss::reports::kWrongUsage);
+    return isoloss::cli::complain(error, arguments, isoloss::reports::kWrongUsage);
   } catch (const std::exception& error) {
-    return isoloss::cli::complain(error, isoloss::reports::kNotChecked);
+    return isoloss::cli::complain(error, arguments, isoloss::reports::kNotChecked);
   }
 }

@@ -3,15 +3,12 @@
 #include <fmt/format.h>
 
 #include <array>
-#include <filesystem>
-#include <set>
 
 #include "isoloss/reports/files.h"
 #include "isoloss/reports/html/page.h"
 #include "isoloss/reports/json.h"
 #include "isoloss/reports/junit.h"
 #include "isoloss/reports/markdown.h"
-#include "usage_error.h"
 
 namespace isoloss::cli {
 namespace {
@@ -27,31 +24,27 @@ constexpr std::array<Format, 4> kFormats{{{"--json", &Outputs::json, reports::to
                                           {"--html", &Outputs::html, reports::to_html},
                                           {"--markdown", &Outputs::markdown, reports::to_markdown}}};
 
-bool is_stdout(const std::string& file) { return file == "-" || file == "/dev/stdout"; }
-
 }  // namespace
 
-void check_writable(const char* flag, const std::string& file) {
-  if (file.empty() || is_stdout(file)) return;
-  if (const auto why = reports::why_unwritable(file)) {
-    throw UsageError(fmt::format("{}: cannot write '{}': {}; give another path", flag, file, *why));
-  }
-}
+bool is_stdout(const std::string& file) { return file == "-" || file == "/dev/stdout"; }
 
 void write_output(const std::string& file, const std::string& text) {
   is_stdout(file) ? fmt::print("{}", text) : reports::write_file(file, text);
 }
 
-void Outputs::check() const {
-  std::set<std::filesystem::path> taken;
+std::vector<std::pair<std::string, std::string>> Outputs::by_flag() const {
+  std::vector<std::pair<std::string, std::string>> files;
+  for (const Format& format : kFormats) files.emplace_back(format.flag, this->*format.file);
+  return files;
+}
+
+Outputs Outputs::into_new_files() const {
+  Outputs harmless = *this;
   for (const Format& format : kFormats) {
-    const std::string& file = this->*format.file;
-    check_writable(format.flag, file);
-    if (!file.empty() && file != "/dev/null" &&
-        !taken.insert(std::filesystem::absolute(file).lexically_normal()).second) {
-      throw UsageError(fmt::format("{}: another format goes to '{}' already", format.flag, file));
-    }
+    std::string& file = harmless.*format.file;
+    if (!is_stdout(file) && !reports::head_of(file).empty()) file.clear();
   }
+  return harmless;
 }
 
 bool Outputs::takes_stdout() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "isoloss/reports/report.h"
@@ -14,15 +15,18 @@ struct Outputs {
   std::string html;
   std::string markdown;
 
-  // Throws UsageError, so that a wrong path shows before the work is done.
-  void check() const;
+  std::vector<std::pair<std::string, std::string>> by_flag() const;
   // Whether one of them takes standard output, which the text for people must then leave alone.
   bool takes_stdout() const;
   // One that cannot be written does not cost the others. Throws std::runtime_error at the end.
   void write(const reports::Report& report) const;
+  // Those that would not replace what a file holds.
+  Outputs into_new_files() const;
+
+  bool operator==(const Outputs&) const = default;
 };
 
-void check_writable(const char* flag, const std::string& file);
+bool is_stdout(const std::string& file);
 void write_output(const std::string& file, const std::string& text);
 
 }  // namespace isoloss::cli

@@ -45,8 +45,11 @@ std::string interpreter(const std::string& python) {
 
 }  // namespace
 
-std::vector<std::string> python_worker(const std::string& python) {
-  return {interpreter(python), fs::path(from_launcher("ISOLOSS_PACKAGE")) / "worker" / "start.py"};
+std::vector<std::string> python_worker(const std::string& python, const fs::path& folder) {
+  std::vector<std::string> command{interpreter(python),
+                                   fs::path(from_launcher("ISOLOSS_PACKAGE")) / "worker" / "start.py"};
+  if (!folder.empty()) command.push_back(folder);
+  return command;
 }
 
 std::string python_command(const std::string& python) {

@@ -5,10 +5,14 @@
 #include <algorithm>
 
 #include "check.h"
+#include "config.h"
 #include "isoloss/conformance/protocol.h"
 #include "isoloss/conformance/selection.h"
 #include "isoloss/reports/input.h"
 #include "isoloss/reports/json.h"
+#include "isoloss/reports/options.h"
+#include "isoloss/reports/secrets.h"
+#include "paths.h"
 
 namespace isoloss::cli {
 namespace {
@@ -38,9 +42,30 @@ void add_counterexample(const reports::Result& result, const std::string& place,
   throw reports::InputError(fmt::format("{}.counterexample.case: {}", place, error.what()));
 }
 
+// An option on the command line replaces the report's. One whose secret the report left out is read from the settings
+// again, if it came from there.
+void restore_options(const reports::Invocation& invocation, Arguments& arguments) {
+  std::vector<std::string> given;
+  for (const std::string& option : arguments.options) given.push_back(Move{{}, arguments.folder}.option(option));
+  const std::filesystem::path file = invocation.options_file;
+  arguments.has_options_from_settings = !file.empty() && given.empty();
+  arguments.options.clear();
+  for (std::string option : invocation.options) {
+    const std::string key = reports::key_of(option);
+    if (std::ranges::count(given, key, reports::key_of) > 0) continue;
+    const bool is_hidden = option.find(reports::kHidden) != std::string::npos;
+    for (const std::string& original : is_hidden ? options_in(file) : std::vector<std::string>()) {
+      if (reports::key_of(original) == key) option = Move{file.parent_path(), arguments.folder}.option(original);
+    }
+    arguments.options.push_back(option);
+  }
+  arguments.options.insert(arguments.options.end(), given.begin(), given.end());
+  if (arguments.has_options_from_settings) arguments.settings_file = file;
+}
+
 }  // namespace
 
-reports::ExitStatus run_replay(const std::string& file, Arguments arguments, bool has_timeout) {
+reports::ExitStatus run_replay(const std::string& file, Arguments& arguments, bool has_timeout) {
   const reports::Report report = reports::read_report(file);
   conformance::Settings& settings = arguments.settings;
   for (size_t i = 0; i < report.results.size(); ++i) {
@@ -57,11 +82,13 @@ reports::ExitStatus run_replay(const std::string& file, Arguments arguments, boo
   if (!has_timeout && invocation.timeout > 0 && invocation.timeout <= 1e6)
     settings.timeout = conformance::Seconds(invocation.timeout);
   arguments.device = invocation.device;
-  arguments.options = invocation.options;
+  arguments.replayed_report = file;
+  arguments.folder = invocation.folder;
+  restore_options(invocation, arguments);
   arguments.real_weights = invocation.real_weights;
   settings.seed = report.seed;
   settings.shrink_time = {};
-  return run_check(std::move(arguments));
+  return run_check(arguments);
 }
 
 }  // namespace isoloss::cli

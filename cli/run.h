@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "arguments.h"
+#include "claimed_files.h"
 #include "isoloss/reports/progress.h"
 #include "isoloss/reports/secrets.h"
 #include "isoloss/reports/terminal.h"
@@ -22,20 +23,26 @@ class Run {
   // Does the work and writes the report, which is partial if the work is interrupted.
   reports::ExitStatus perform(const std::function<void()>& work);
 
-  void print(std::string text);
+  // What a subject said must have gone through `secrets`.
+  void print(const std::string& text);
   // Adds a subject's results, and saves their repro scripts and its log.
   void add(reports::SubjectInfo subject, std::vector<reports::Result> results, std::string log);
 
   const Arguments& arguments;
+  const reports::Secrets secrets;
   reports::TextStyle style;
   reports::Report report;
   reports::Progress progress;
   std::function<std::string()> closing_text;
 
  private:
-  reports::Secrets secrets_;
+  void write_report();
+
+  ClaimedFiles files_;
   KnownFailuresFile known_failures_;
   SideFiles side_files_;
 };
+
+reports::Secrets secrets_of(const Arguments& arguments);
 
 }  // namespace isoloss::cli

@@ -3,27 +3,21 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <future>
 
+#include "claimed_files.h"
 #include "isoloss/reports/causes.h"
 #include "isoloss/reports/diff.h"
 #include "isoloss/reports/json.h"
 #include "isoloss/reports/terminal.h"
-#include "usage_error.h"
 
 namespace isoloss::cli {
 namespace {
 
 void check_outputs(const Outputs& outputs, std::initializer_list<std::string> inputs) {
-  outputs.check();
-  for (const std::string& output : {outputs.json, outputs.junit, outputs.html, outputs.markdown}) {
-    for (const std::string& input : inputs) {
-      if (std::error_code ignored; std::filesystem::equivalent(output, input, ignored)) {
-        throw UsageError(fmt::format("'{}' is a report to read; write to another file", output));
-      }
-    }
-  }
+  ClaimedFiles files;
+  for (const std::string& input : inputs) files.add_input(input, "a report to read");
+  files.add_outputs(outputs);
 }
 
 }  // namespace
@@ -36,8 +30,7 @@ reports::ExitStatus run_diff(const std::string& old_file, const std::string& new
   if (!outputs.takes_stdout()) fmt::print("{}", reports::diff_text(changes));
   if (!outputs.json.empty()) write_output(outputs.json, reports::diff_json(changes));
   if (!outputs.markdown.empty()) write_output(outputs.markdown, reports::diff_markdown(changes));
-  return std::ranges::any_of(changes, &reports::Change::is_regression) ? reports::kFinding
-                                                                       : reports::kNothingUnexpected;
+  return reports::exit_status(changes);
 }
 
 reports::ExitStatus run_render(const std::string& file, const Outputs& outputs, bool verbose) {

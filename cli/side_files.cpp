@@ -21,7 +21,7 @@ std::string short_name(const std::string& name) {
 }  // namespace
 
 std::optional<std::string> SideFiles::save_log(const std::string& subject, const std::string& log) {
-  return save(reports::file_stem(short_name(subject)), ".log", log);
+  return save(reports::file_stem(short_name(subject)), ".log", "isoloss: what the subject printed\n" + log);
 }
 
 void SideFiles::save_repro(reports::Result& result, const reports::SubjectInfo& subject,
@@ -37,9 +37,10 @@ std::optional<std::string> SideFiles::save(const std::string& stem, const std::s
   try {
     std::filesystem::create_directories(folder_);
     std::string name = stem + extension;
-    for (int number = 2; !reports::write_unless_newer(folder_ / name, text, started_); ++number) {
-      name = fmt::format("{}-{}{}", stem, number, extension);
-    }
+    const auto write = [&] {
+      return !claimed_.has(folder_ / name) && reports::write_unless_taken(folder_ / name, text, started_);
+    };
+    for (int number = 2; !write(); ++number) name = fmt::format("{}-{}{}", stem, number, extension);
     return folder_ / name;
   } catch (const std::system_error& error) {
     if (!std::exchange(has_warned_, true))

@@ -4,15 +4,18 @@
 #include <optional>
 #include <string>
 
+#include "claimed_files.h"
 #include "isoloss/reports/report.h"
 
 namespace isoloss::cli {
 
 // The folder of --out, which is made when the first file is saved. A file that cannot be written must not cost the
-// verdicts, so that is only a warning. A file of an earlier run is replaced, and one of a run that overlaps is not.
+// verdicts, so that is only a warning. A file of an earlier run is replaced. Beside any other, also one of a run that
+// overlaps, the new file takes another name.
 class SideFiles {
  public:
-  explicit SideFiles(const std::string& out) : folder_(out.empty() ? "isoloss-out" : out) {}
+  SideFiles(const std::string& out, const ClaimedFiles& claimed)
+      : folder_(out.empty() ? "isoloss-out" : out), claimed_(claimed) {}
 
   std::optional<std::string> save_log(const std::string& subject, const std::string& log);
   // Sets `result.repro`, and completes `result.script`.
@@ -22,6 +25,7 @@ class SideFiles {
   std::optional<std::string> save(const std::string& stem, const std::string& extension, const std::string& text);
 
   std::filesystem::path folder_;
+  const ClaimedFiles& claimed_;
   std::filesystem::file_time_type started_ = std::filesystem::file_time_type::clock::now();
   bool has_warned_ = false;
 };

@@ -3,9 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
+#include <map>
 
-#include "isoloss/reports/secrets.h"
 #include "isoloss/reports/words.h"
 #include "isoloss/subjects/in_process_engine.h"
 #include "python.h"
@@ -18,6 +19,7 @@ using conformance::CatalogueEntry;
 using conformance::LoadError;
 
 constexpr const char* kEngine = "engine";
+constexpr std::array kNamedLosses{"torch", "cross_entropy", "cross_entropy_and_grad", "vocab_parallel_cross_entropy"};
 
 bool is_function(const std::string& name) { return name.find(':') != std::string::npos || name.ends_with(".py"); }
 
@@ -30,8 +32,8 @@ const CatalogueEntry& entry_named(const std::vector<CatalogueEntry>& known, cons
       fmt::format("unknown subject '{}'; give FILE.py:FUNCTION or one of {}", name, fmt::join(names, ", ")));
 }
 
-void give_up(NamedSubject& subject, const LoadError& error, reports::Progress& progress) {
-  complain_of(subject.name, error, progress);
+void give_up(NamedSubject& subject, const LoadError& error, Run& run) {
+  complain_of(subject.name, error, run);
   subject.error = error;
 }
 
@@ -61,47 +63,64 @@ conformance::LoadedSubject load_variants(NamedSubject& subject) {
 
 }  // namespace
 
-void check_file_of(const std::string& name) {
+void check_file_of(const std::string& name, const std::filesystem::path& folder) {
   if (!is_function(name)) return;
   const size_t colon = name.rfind(':');
   if (colon == std::string::npos || colon + 1 == name.size()) {
     throw UsageError(fmt::format("'{}' names no function; write FILE.py:FUNCTION", name));
   }
   std::error_code ignored;
-  if (!std::filesystem::is_regular_file(name.substr(0, colon), ignored)) {
-    throw UsageError(
-        fmt::format("there is no file '{}'; give its path from the current folder", name.substr(0, colon)));
+  if (const auto file = folder / name.substr(0, colon); !std::filesystem::is_regular_file(file, ignored)) {
+    throw UsageError(fmt::format("there is no file '{}'; give its path from the {}", file.string(),
+                                 folder.empty() ? "current folder" : "folder of pyproject.toml"));
   }
 }
 
-void complain_of(const std::string& name, const LoadError& error, reports::Progress& progress) {
-  std::string message = error.cause == LoadError::Cause::kUsage
-                            ? error.what()
-                            : fmt::format("isoloss: {}: {}\n{}", name, error.what(), error.details);
-  reports::Secrets({}).hide(message);
-  if (error.cause == LoadError::Cause::kUsage) throw UsageError(message);
-  progress.clear();
-  fmt::print(stderr, "{}", reports::printable(message));
+void refuse_subjects_as_paths(const Arguments& arguments) {
+  auto paths = arguments.outputs.by_flag();
+  paths.insert(paths.end(), {{"--out", arguments.out}, {"--known-failures", arguments.known_failures}});
+  for (const auto& [flag, path] : paths) {
+    refuse_function_as_path(flag, path);
+    // A folder may well be called after the subject that is checked.
+    const bool is_checked =
+        std::ranges::count(arguments.subjects, path) + std::ranges::count(arguments.losses, path) > 0;
+    if (is_checked || path.empty() || is_stdout(path) || path.find_first_of("./") != std::string::npos) continue;
+    if (std::ranges::count(kNamedLosses, path) > 0 ||
+        std::ranges::count(catalogue(arguments.python), path, &CatalogueEntry::name) > 0) {
+      throw UsageError(fmt::format(
+          "{0}: '{1}' is a subject, but {0} takes a path; write `{1} {0} PATH`, or ./{1} for a path of that name", flag,
+          path));
+    }
+  }
 }
 
-std::vector<CatalogueEntry> catalogue(const std::string& python) {
+void complain_of(const std::string& name, const LoadError& error, Run& run) {
+  if (error.cause == LoadError::Cause::kUsage) throw UsageError(error.what());
+  std::string said = fmt::format("{}\n{}", error.what(), error.details);
+  run.secrets.hide(said);
+  run.progress.clear();
+  fmt::print(stderr, "{}", reports::printable(fmt::format("isoloss: {}: {}", name, said)));
+}
+
+const std::vector<CatalogueEntry>& catalogue(const std::string& python) {
+  static std::map<std::string, std::vector<CatalogueEntry>> by_python;
+  if (const auto known = by_python.find(python); known != by_python.end()) return known->second;
   try {
     std::vector<CatalogueEntry> entries = conformance::list_subjects(python_worker(python));
     // The engine is built against isoloss's own torch, and never runs under --python.
     *std::ranges::find(entries, kEngine, &CatalogueEntry::name) = {kEngine, entry_named(entries, kEngine).summary,
                                                                    subjects::load_in_process_engine().versions};
-    return entries;
+    return by_python[python] = std::move(entries);
   } catch (const LoadError& error) {
     throw UsageError(fmt::format("{} cannot run a worker ({}); give --python an environment with Python 3.10 or later",
                                  python_worker(python).front(), error.what()));
   }
 }
 
-std::vector<NamedSubject> find_subjects(const Arguments& arguments,
-                                        const std::optional<conformance::ModelSource>& models,
-                                        reports::Progress& progress) {
+std::vector<NamedSubject> find_subjects(Run& run, const std::optional<conformance::ModelSource>& models) {
+  const Arguments& arguments = run.arguments;
   const std::vector<std::string>& names = arguments.subjects;
-  const std::vector<CatalogueEntry> known = catalogue(arguments.python);
+  const std::vector<CatalogueEntry>& known = catalogue(arguments.python);
   for (const std::string& name : names) {
     if (!is_function(name)) entry_named(known, name);
     if (name == kEngine && (models || !arguments.options.empty())) {
@@ -120,25 +139,25 @@ std::vector<NamedSubject> find_subjects(const Arguments& arguments,
         subject.variants.push_back(each.variant);
     }
     subject.worker = std::make_unique<conformance::Worker>(
-        python_worker(name == kEngine ? "" : arguments.python),
+        python_worker(name == kEngine ? "" : arguments.python, arguments.folder),
         conformance::LoadRequest{name, arguments.device, arguments.settings.max_world, arguments.options, models});
     if (is_function(name)) {
-      load(subject, progress);
+      load(subject, run);
     } else if (const std::string& problem = entry_named(known, name).problem; !problem.empty()) {
-      give_up(subject, LoadError(LoadError::Cause::kEnvironment, problem), progress);
+      give_up(subject, LoadError(LoadError::Cause::kEnvironment, problem), run);
     }
   }
   return found;
 }
 
-void load(NamedSubject& subject, reports::Progress& progress) {
+void load(NamedSubject& subject, Run& run) {
   if (subject.loaded || subject.error) return;
-  progress.show_briefly("loading " + subject.name);
+  run.progress.show_briefly("loading " + subject.name);
   try {
     subject.loaded = load_variants(subject);
     keep_variants(subject);
   } catch (const LoadError& error) {
-    give_up(subject, error, progress);
+    give_up(subject, error, run);
   }
 }
 

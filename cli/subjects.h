@@ -5,9 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "arguments.h"
 #include "isoloss/conformance/worker/worker.h"
-#include "isoloss/reports/progress.h"
+#include "run.h"
 
 namespace isoloss::cli {
 
@@ -23,19 +22,21 @@ struct NamedSubject {
 
 // Finds the subjects, and loads users' own, so that every mistake shows before the first case. A wrong name throws
 // UsageError. A subject whose environment is at fault gets its error, printed at once, and does not stop the others.
-std::vector<NamedSubject> find_subjects(const Arguments& arguments,
-                                        const std::optional<conformance::ModelSource>& models,
-                                        reports::Progress& progress);
+std::vector<NamedSubject> find_subjects(Run& run, const std::optional<conformance::ModelSource>& models);
 
 // Loads the subject unless that has been tried. Throws UsageError for a variant that it does not have.
-void load(NamedSubject& subject, reports::Progress& progress);
+void load(NamedSubject& subject, Run& run);
 
 // Throws UsageError if the name is meant as FILE.py:FUNCTION, and lacks the function or the file.
-void check_file_of(const std::string& name);
+void check_file_of(const std::string& name, const std::filesystem::path& folder);
+
+// Throws UsageError for a flag whose path reads as a subject. `check --json hf-trainer` would pass the self-test.
+void refuse_subjects_as_paths(const Arguments& arguments);
 
 // Says why a subject cannot be loaded, or throws UsageError if the command line is to blame.
-void complain_of(const std::string& name, const conformance::LoadError& error, reports::Progress& progress);
+void complain_of(const std::string& name, const conformance::LoadError& error, Run& run);
 
-std::vector<conformance::CatalogueEntry> catalogue(const std::string& python);
+// The named subjects. A worker is asked for them once.
+const std::vector<conformance::CatalogueEntry>& catalogue(const std::string& python);
 
 }  // namespace isoloss::cli

@@ -12,11 +12,15 @@ isoloss_library(reports
   known_failures.cpp
   markdown.cpp
   markup.cpp
+  options.cpp
   progress.cpp
   report.cpp
   repro.cpp
+  secret_signs.cpp
   secrets.cpp
+  symptoms.cpp
   terminal.cpp
+  unescaped.cpp
   words.cpp)
 target_link_libraries(isoloss_reports PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
 

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "isoloss/reports/causes.h"
+#include "isoloss/reports/symptoms.h"
 
 namespace isoloss::reports {
 namespace {
@@ -44,17 +45,50 @@ bool is_judged(const Result* result) {
 
 double share_of_tolerance(const Result& result) { return result.tolerance > 0 ? result.error / result.tolerance : 0; }
 
+std::optional<Kind> kind_of(Growth growth) {
+  if (growth == Growth::kSame) return std::nullopt;
+  return growth == Growth::kLarger ? Kind::kWorseFailure : Kind::kSmallerFailure;
+}
+
+// For findings without symptoms. Their errors are those of their counterexamples, so they compare only on one case.
+std::optional<Kind> compare_counterexamples(const Result& before, const Result& after, bool is_named) {
+  const Counterexample was = before.counterexample.value_or(Counterexample{});
+  const Counterexample is = after.counterexample.value_or(Counterexample{});
+  if (was.expected.has_value() != is.expected.has_value()) return Kind::kNewCause;
+  if (was.case_json != is.case_json) return is_named ? std::nullopt : std::optional(Kind::kCannotTell);
+  const bool is_value = was.expected || before.error != 0 || after.error != 0;
+  if (!is_value) return is_named || before.message == after.message ? std::nullopt : std::optional(Kind::kCannotTell);
+  const double scale = std::isnormal(was.expected.value_or(0)) ? std::abs(*was.expected) : 1;
+  return kind_of(growth(before.error / scale, after.error / scale, is_named));
+}
+
+std::optional<Kind> compare_findings(const Result& before, const Result& after) {
+  const std::vector<std::string> known = faults_of(before);
+  const std::vector<std::string> found = faults_of(after);
+  const auto is_new = [&](const std::string& fault) { return std::ranges::count(known, fault) == 0; };
+  // A failure that merely gains a name is told by its symptom, like one that has none.
+  if (!known.empty() && (found.empty() || std::ranges::any_of(found, is_new))) return Kind::kNewCause;
+  const bool is_named = !known.empty();
+  if (before.verdict != after.verdict) return Kind::kNewCause;
+  if (!before.symptom || !after.symptom) return compare_counterexamples(before, after, is_named);
+
+  const Symptom& was = *before.symptom;
+  const Symptom& is = *after.symptom;
+  if (was.kind != is.kind) return Kind::kNewCause;
+  if (was.size && is.size) return kind_of(growth(*was.size, *is.size, is_named));
+  return is_named || (!was.size && !is.size) ? std::nullopt : std::optional(Kind::kCannotTell);
+}
+
 std::optional<Kind> kind_of(const Result* before, const Result* after) {
-  if (!is_judged(after)) return is_judged(before) ? std::optional(Kind::kLostCoverage) : std::nullopt;
+  if (!is_judged(after)) {
+    if (is_judged(before)) return Kind::kLostCoverage;
+    const bool is_error = after != nullptr && after->verdict == Verdict::kError;
+    return is_error ? std::optional(Kind::kCannotTell) : std::nullopt;
+  }
   const bool failed = is_judged(before) && is_finding(before->verdict);
   if (is_finding(after->verdict)) {
-    if (!failed) return after->known && !is_judged(before) ? Kind::kNewCoverage : Kind::kNewFailure;
-    const std::vector<std::string> known = faults_of(*before);
-    const auto is_new = [&](const std::string& fault) { return std::ranges::count(known, fault) == 0; };
-    // A failure that merely gains a name is no regression.
-    const bool has_new_fault = !known.empty() && std::ranges::any_of(faults_of(*after), is_new);
-    const bool now_hangs = after->verdict == Verdict::kHang && before->verdict != Verdict::kHang;
-    return has_new_fault || now_hangs ? std::optional(Kind::kNewCause) : std::nullopt;
+    if (failed) return compare_findings(*before, *after);
+    return after->known && !is_judged(before) ? Kind::kNewCoverage : Kind::kNewFailure;
   }
   if (!is_judged(before)) return Kind::kNewCoverage;
   if (before->reduction == "token-mean" && after->reduction == "batch-mean") return Kind::kLostCoverage;
@@ -71,8 +105,11 @@ std::string state_of(const Result* result, Kind kind) {
   std::string state = name_of(result->verdict);
   if (kind == Kind::kLostCoverage && is_judged(result) && !result->reduction.empty())
     state += " as " + result->reduction;
-  if (const auto faults = faults_of(*result); !faults.empty()) state += fmt::format(" ({})", fmt::join(faults, ", "));
-  return state;
+  std::vector<std::string> marks = faults_of(*result);
+  if (result->symptom && result->symptom->kind != name_of(result->verdict)) {
+    marks.push_back(symptom_text(*result->symptom));
+  }
+  return marks.empty() ? state : fmt::format("{} ({})", state, fmt::join(marks, ", "));
 }
 
 void compare_results(const Result* before, const Result* after, Changes& changes) {
@@ -80,7 +117,7 @@ void compare_results(const Result* before, const Result* after, Changes& changes
   if (!kind) return;
   const Result& either = after != nullptr ? *after : *before;
   Change change{*kind, title_of(either), either.property, state_of(before, *kind), state_of(after, *kind)};
-  if (after != nullptr && change.is_regression()) {
+  if (after != nullptr && (change.is_regression() || kind == Kind::kCannotTell)) {
     if (!after->message.empty()) change.after += ": " + after->message;
     if (after->diagnosis) change.causes = after->diagnosis->causes;
   }
@@ -132,16 +169,24 @@ Changes diff(const Report& before, const Report& after) {
   const auto result_key = [](const Result& r) {
     return r.subject + '\0' + r.variant + '\0' + r.model + '\0' + r.property;
   };
-  pair_up(before.results, after.results, result_key,
-          [&](const Result* old, const Result* now) { compare_results(old, now, changes); });
-  if (after.partial && !before.partial) {
-    changes.push_back({Kind::kLostCoverage, "the run", "as a whole", "complete", "partial: " + after.partial_reason});
+  // What a partial run did not reach is neither lost nor new.
+  const auto is_unreached = [&](const auto* old, const auto* now) {
+    return (old == nullptr && before.partial) || (now == nullptr && after.partial);
+  };
+  const auto extent = [](const Report& report) {
+    return report.partial ? "partial (" + report.partial_reason + ")" : "complete";
+  };
+  if (before.partial || after.partial) {
+    changes.push_back({Kind::kCannotTell, "the run", "as a whole", extent(before), extent(after)});
   }
+  pair_up(before.results, after.results, result_key, [&](const Result* old, const Result* now) {
+    if (!is_unreached(old, now)) compare_results(old, now, changes);
+  });
 
   const auto row_key = [](const Benchmark& row) { return row.name + '\0' + row.contender + '\0' + row.device; };
   pair_up(before.benchmarks, after.benchmarks, row_key, [&](const Benchmark* old, const Benchmark* now) {
     const Benchmark& row = now != nullptr ? *now : *old;
-    if (row.role != "ours") return;
+    if (row.role != "ours" || is_unreached(old, now)) return;
     if (now == nullptr) return changes.push_back({Kind::kLostCoverage, row.name, row.contender, "measured", "absent"});
     if (!now->correct && (old == nullptr || old->correct)) {
       changes.push_back({Kind::kNewFailure, row.name, row.contender, old != nullptr ? "right" : "absent", row.message});
@@ -161,6 +206,11 @@ Changes diff(const Report& before, const Report& after) {
   changes.clear();
   for (auto& [kind, some] : by_kind) std::ranges::move(some, std::back_inserter(changes));
   return changes;
+}
+
+ExitStatus exit_status(const Changes& changes) {
+  if (std::ranges::any_of(changes, &Change::is_regression)) return kFinding;
+  return std::ranges::count(changes, Kind::kCannotTell, &Change::kind) > 0 ? kNotChecked : kNothingUnexpected;
 }
 
 }  // namespace isoloss::reports

@@ -14,9 +14,12 @@ struct Change {
   enum class Kind : uint8_t {
     kNewFailure,
     kNewCause,
+    kWorseFailure,
     kLostCoverage,
     kSlower,
+    kCannotTell,
     kNearerTolerance,
+    kSmallerFailure,
     kFixed,
     kFaster,
     kNewCoverage,
@@ -35,6 +38,9 @@ struct Change {
 
 // Sorted by kind, and within a kind in the reports' order.
 std::vector<Change> diff(const Report& before, const Report& after);
+
+// kFinding after a regression, and otherwise kNotChecked if there is something that the reports cannot tell.
+ExitStatus exit_status(const std::vector<Change>& changes);
 
 std::string diff_text(const std::vector<Change>& changes);
 std::string diff_markdown(const std::vector<Change>& changes);

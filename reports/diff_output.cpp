@@ -18,15 +18,18 @@ struct Names {
 };
 
 // By Change::Kind.
-constexpr std::array<Names, 9> kNames{{{"new-failure", "New failures"},
-                                       {"new-cause", "Failures with a new cause"},
-                                       {"lost-coverage", "No longer exercised"},
-                                       {"slower", "Slower"},
-                                       {"nearer-tolerance", "Nearer to their tolerance"},
-                                       {"fixed", "Fixed"},
-                                       {"faster", "Faster"},
-                                       {"new-coverage", "Newly exercised"},
-                                       {"version", "Changed versions"}}};
+constexpr std::array<Names, 12> kNames{{{"new-failure", "New failures"},
+                                        {"new-cause", "Failures with a new cause"},
+                                        {"worse-failure", "Failures that have grown"},
+                                        {"lost-coverage", "No longer exercised"},
+                                        {"slower", "Slower"},
+                                        {"cannot-tell", "Cannot be compared"},
+                                        {"nearer-tolerance", "Nearer to their tolerance"},
+                                        {"smaller-failure", "Failures that have shrunk"},
+                                        {"fixed", "Fixed"},
+                                        {"faster", "Faster"},
+                                        {"new-coverage", "Newly exercised"},
+                                        {"version", "Changed versions"}}};
 
 const Names& names_of(const Change& change) { return kNames.at(static_cast<size_t>(change.kind)); }
 
@@ -35,6 +38,7 @@ size_t regressions(const std::vector<Change>& changes) {
 }
 
 std::string verdict_on(const std::vector<Change>& changes) {
+  if (exit_status(changes) == kNotChecked) return "cannot tell whether anything regressed";
   return regressions(changes) == 0 ? "no regression" : counted(regressions(changes), "regression");
 }
 

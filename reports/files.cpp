@@ -3,13 +3,16 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cctype>
 #include <cerrno>
+#include <fstream>
 #include <memory>
 #include <random>
 #include <system_error>
+#include <tuple>
 
 namespace isoloss::reports {
 namespace {
@@ -30,27 +33,48 @@ bool write_and_close(int file, std::string_view text, bool sync) {
   return complete && closed;
 }
 
-// A pipe or a device such as /dev/stdout must be written to, not replaced.
-bool is_stream(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_other(fs::status(path, ignored));
-}
-
-// Following a link keeps it, and puts the temporary file on the file system of its target.
-fs::path resolved(const fs::path& path) {
-  std::error_code error;
-  const fs::path target = fs::weakly_canonical(fs::absolute(path), error);
-  return error ? path : target;
-}
-
 fs::path temporary_beside(const fs::path& path) {
   // Not the process id, which runs in two containers may share.
   return path.parent_path() / (".isoloss-" + std::to_string(std::random_device()()) + ".tmp");
 }
 
-int create(const fs::path& path) { return ::open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666); }
+// A new file that is to take the place of `target`. Nobody can open it who cannot open that one.
+int create(const fs::path& path, const fs::path& target) {
+  struct stat old{};
+  const bool replaces = ::stat(target.c_str(), &old) == 0;
+  const int file = ::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, replaces ? 0600 : 0666);
+  if (file < 0 || !replaces) return file;
+  // Only root may give a file away, and some file systems have neither owners nor modes.
+  if (::fchown(file, old.st_uid, old.st_gid) != 0) std::ignore = ::fchown(file, -1, old.st_gid);
+  ::fchmod(file, old.st_mode & 07777U);
+  return file;
+}
 
 }  // namespace
+
+bool is_stream(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_other(fs::status(path, ignored));
+}
+
+fs::path resolved(const fs::path& path) {
+  constexpr int kMostLinks = 40;
+  std::error_code error;
+  fs::path target = fs::absolute(path, error);
+  // weakly_canonical does not follow a link whose target is missing.
+  for (int links = 0; links < kMostLinks && fs::is_symlink(target, error); ++links) {
+    target = target.parent_path() / fs::read_symlink(target, error);
+  }
+  target = fs::weakly_canonical(target, error);
+  return error ? path : target;
+}
+
+std::string head_of(const fs::path& path) {
+  if (std::error_code ignored; !fs::is_regular_file(path, ignored)) return "";
+  std::string head(512, '\0');
+  head.resize(std::ifstream(path, std::ios::binary).read(head.data(), std::ssize(head)).gcount());
+  return head;
+}
 
 void write_file(const fs::path& path, std::string_view text) {
   if (is_stream(path)) {
@@ -59,19 +83,25 @@ void write_file(const fs::path& path, std::string_view text) {
   }
   const fs::path target = resolved(path);
   const fs::path temporary = temporary_beside(target);
-  if (write_and_close(create(temporary), text, /*sync=*/true) && ::rename(temporary.c_str(), target.c_str()) == 0)
+  if (write_and_close(create(temporary, target), text, /*sync=*/true) &&
+      ::rename(temporary.c_str(), target.c_str()) == 0)
     return;
   const int cause = errno;
   ::unlink(temporary.c_str());
   throw std::system_error(cause, std::generic_category(), "cannot write " + path.string());
 }
 
-bool write_unless_newer(const fs::path& path, std::string_view text, fs::file_time_type time) {
+bool write_unless_taken(const fs::path& path, std::string_view text, fs::file_time_type time) {
   // Closing the folder unlocks it. Where a file system has no locks, only the check remains.
   const std::unique_ptr<DIR, int (*)(DIR*)> folder(::opendir(resolved(path).parent_path().c_str()), ::closedir);
   if (folder) ::flock(::dirfd(folder.get()), LOCK_EX);
   std::error_code missing;
-  if (fs::last_write_time(path, missing) >= time && !missing) return false;
+  const fs::file_status status = fs::symlink_status(path, missing);
+  const std::string_view first_line = text.substr(0, text.find('\n'));
+  if (fs::exists(status) && (!fs::is_regular_file(status) || !head_of(path).starts_with(first_line) ||
+                             fs::last_write_time(path, missing) >= time)) {
+    return false;
+  }
   write_file(path, text);
   return true;
 }
@@ -81,8 +111,9 @@ std::optional<std::string> why_unwritable(const fs::path& path) {
   std::error_code error;
   if (!path.has_filename() || fs::is_directory(path, error)) return "it is a folder";
   if (error && error != std::errc::no_such_file_or_directory) return error.message();
+  if (::access(path.c_str(), W_OK) != 0 && errno == EACCES) return "it is write-protected";
   const fs::path temporary = temporary_beside(resolved(path));
-  if (!write_and_close(create(temporary), "", /*sync=*/false)) {
+  if (!write_and_close(create(temporary, path), "", /*sync=*/false)) {
     return errno == ENOENT ? "its folder does not exist or takes no files" : std::generic_category().message(errno);
   }
   ::unlink(temporary.c_str());

@@ -7,11 +7,22 @@
 
 namespace isoloss::reports {
 
-// Replaces the file only once the new text is safely on disk. Throws std::system_error.
+// A pipe or a device such as /dev/stdout, which is written to and not replaced.
+bool is_stream(const std::filesystem::path& path);
+
+// The absolute path without links, also of a file that does not exist yet.
+std::filesystem::path resolved(const std::filesystem::path& path);
+
+// The first few hundred bytes of a regular file, and otherwise none.
+std::string head_of(const std::filesystem::path& path);
+
+// Replaces the file only once the new text is safely on disk. It keeps its mode and its owner, and a link to it stays
+// a link. Throws std::system_error.
 void write_file(const std::filesystem::path& path, std::string_view text);
 
-// The same, but false if the file has been written since `time`, by this process or by another.
-bool write_unless_newer(const std::filesystem::path& path, std::string_view text, std::filesystem::file_time_type time);
+// The same, but false if there is a file that is not ours to replace: a link, one that starts with another line than
+// the text, or one that has been written since `time`, by this process or by another.
+bool write_unless_taken(const std::filesystem::path& path, std::string_view text, std::filesystem::file_time_type time);
 
 // Why write_file would fail, as far as can be told beforehand.
 std::optional<std::string> why_unwritable(const std::filesystem::path& path);

@@ -54,12 +54,16 @@ Json encode(const Diagnosis& diagnosis, const std::string& what_happened) {
           {"divisors", diagnosis.divisors ? encode(*diagnosis.divisors) : Json(nullptr)}};
 }
 
+Json encode(const Symptom& symptom) { return {{"kind", symptom.kind}, {"size", number(symptom.size)}}; }
+
 Json encode(const Invocation& invocation) {
   return {{"python", text(invocation.python)},
           {"device", invocation.device},
           {"options", invocation.options},
           {"real_weights", invocation.real_weights},
-          {"timeout", invocation.timeout}};
+          {"timeout", invocation.timeout},
+          {"folder", text(invocation.folder)},
+          {"options_file", text(invocation.options_file)}};
 }
 
 Json encode(const LossPoint& point) {
@@ -107,6 +111,7 @@ Json encode(const Result& result) {
           {"repro", text(result.repro)},
           {"script", text(result.script)},
           {"diagnosis", result.diagnosis ? encode(*result.diagnosis, result.message) : Json(nullptr)},
+          {"symptom", result.symptom ? encode(*result.symptom) : Json(nullptr)},
           {"losses", losses}};
 }
 

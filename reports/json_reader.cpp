@@ -75,6 +75,7 @@ void decode(const Json& json, Cause& cause);
 void decode(const Json& json, Divisors& divisors);
 void decode(const Json& json, Diagnosis& diagnosis);
 void decode(const Json& json, Counterexample& counterexample);
+void decode(const Json& json, Symptom& symptom);
 void decode(const Json& json, LossPoint& point);
 void decode(const Json& json, Benchmark& row);
 void decode(const Json& json, Result& result);
@@ -158,6 +159,11 @@ void decode(const Json& json, Counterexample& counterexample) {
   counterexample.case_json = json.contains("case") ? json.at("case").dump() : "null";
 }
 
+void decode(const Json& json, Symptom& symptom) {
+  require(json, "kind", symptom.kind);
+  read(json, "size", symptom.size);
+}
+
 void decode(const Json& json, LossPoint& point) {
   read(json, "accumulation_steps", point.accumulation_steps);
   read(json, "world_size", point.world_size);
@@ -199,6 +205,7 @@ void decode(const Json& json, Result& result) {
   read(json, "counterexample", result.counterexample);
   read(json, "repro", result.repro);
   read(json, "diagnosis", result.diagnosis);
+  read(json, "symptom", result.symptom);
   read(json, "script", result.script);
   read(json, "known", result.known);
   read(json, "losses", result.losses);
@@ -217,6 +224,8 @@ void decode(const Json& json, Invocation& invocation) {
   read(json, "options", invocation.options);
   read(json, "real_weights", invocation.real_weights);
   read(json, "timeout", invocation.timeout);
+  read(json, "folder", invocation.folder);
+  read(json, "options_file", invocation.options_file);
 }
 
 // Copying and printing a JSON value recurse, so the depth is limited before there is one.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,7 +20,11 @@ struct KnownFailure {
   std::string property;
   std::string variant = "*";
   std::string model = "*";
-  std::vector<std::string> faults;  // any cause will do if there are none
+  std::vector<std::string> faults;  // if there are none, the symptom alone tells the failure
+  std::optional<std::string> kind;  // a pattern
+  std::optional<double> size;
+  bool takes_any_size = false;
+  std::string comment;  // the rest of the line, from its #
 };
 
 bool matches(std::string_view pattern, std::string_view text);
@@ -28,7 +33,7 @@ bool matches(std::string_view pattern, std::string_view text);
 std::vector<KnownFailure> parse_known_failures(std::string_view text, const std::string& name);
 
 struct StaleEntry {
-  int line;
+  KnownFailure entry;
   std::string message;
 };
 
@@ -37,7 +42,8 @@ struct StaleEntry {
 std::vector<StaleEntry> apply_known_failures(const std::vector<KnownFailure>& entries, Report& report,
                                              const std::function<bool(const KnownFailure&)>& is_left_out);
 
-// The file without its stale entries, and with one for each finding that is not known. Comments stay.
+// The file without its stale entries, and with one for each finding that is not known. A new entry takes the place and
+// the comment of a stale one that is about the same finding. All other lines stay.
 std::string updated_known_failures(std::string_view text, const std::vector<StaleEntry>& stale, const Report& report);
 
 }  // namespace isoloss::reports

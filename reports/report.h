@@ -80,8 +80,8 @@ struct Result {
   std::optional<std::string> repro;
   std::optional<Diagnosis> diagnosis;
   std::optional<Symptom> symptom;  // of a finding; reports of the first release have none
-  std::string script;  // the repro script: its body, and once it is saved all of it
-  bool known = false;  // the known-failures file expects this finding
+  std::string script;              // the repro script: its body, and once it is saved all of it
+  bool known = false;              // the known-failures file expects this finding
   std::vector<LossPoint> losses;
 };
 
@@ -102,6 +102,8 @@ struct Invocation {
   std::vector<std::string> options;
   bool real_weights = false;
   double timeout = 60;
+  std::string folder;        // where the subjects ran, if not in the current folder
+  std::string options_file;  // the pyproject.toml that gave the options, if one did
 };
 
 // One contender on one workload. A figure that was not measured is absent.

@@ -36,7 +36,9 @@ import sys
 
 REPORT = {}
 
-sys.exit(subprocess.run([sys.executable, "-m", "isoloss", "replay", "/dev/stdin"], input=REPORT, text=True).returncode)
+# This script takes the flags of `isoloss replay`.
+command = [sys.executable, "-m", "isoloss", "replay", "/dev/stdin", *sys.argv[1:]]
+sys.exit(subprocess.run(command, input=REPORT, text=True).returncode)
 )",
                      nlohmann::json(report).dump());
 }

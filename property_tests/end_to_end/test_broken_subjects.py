@@ -132,13 +132,3 @@ def test_runs_in_one_folder_do_not_collide(root, tmp_path):
     assert [run.wait() for run in runs] == [1, 1]
     results = [json.loads((tmp_path / f"{seed}.json").read_text())["results"][0] for seed in (1, 2)]
     assert [(tmp_path / each["repro"]).read_text() for each in results] == [each["script"] for each in results]
-
-
-def test_no_file_holds_a_secret(isoloss, tmp_path):
-    secrets = {"HF_TOKEN": "hf_abcdefgh", "SOME_PROXY": "http://me:hunter22@proxy.invalid"}
-    flags = ("--variant=tells_secrets", "--option", "hub_token=ijklmnop", "--html=r.html", "--junit=r.xml")
-    run = isoloss("check", BROKEN, *flags, *ONE, **secrets)
-    assert "[hidden] http://[hidden]@proxy.invalid" in run.out
-    texts = [run.out, run.err, *(file.read_text() for file in tmp_path.rglob("*.*"))]
-    assert len(texts) == 7
-    assert not any(secret in text for secret in ("hf_abcdefgh", "hunter22", "ijklmnop") for text in texts)

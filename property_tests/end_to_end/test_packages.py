@@ -83,7 +83,7 @@ def test_a_new_users_way_from_the_wheel_to_a_regression(root, tmp_path, uv, whee
     tests = run(python, "-m", "pytest", cwd=project, status=1)
     assert "1 failed, 2 passed" in tests
     assert "Cause: mean-of-means" in tests
-    (project / "known.txt").write_text("* accumulation/uneven-tokens-loss\n")
+    (project / "known.txt").write_text("* accumulation/uneven-tokens-loss mean-of-means\n")
     flag = f"--isoloss=loop.py:train {' '.join(FEW)} --known-failures known.txt"
     assert "2 passed, 1 xfailed" in run(python, "-m", "pytest", "--ignore", "test_loop.py", flag, cwd=project)
 

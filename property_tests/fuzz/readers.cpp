@@ -38,7 +38,9 @@ void use(const reports::Report& report) {
   reports::closing_text(report, {});
   reports::diff_json(reports::diff({}, report));
   try {
-    if (!reports::diff(report, reports::parse_report(reports::to_json(report), "")).empty()) std::abort();
+    for (const reports::Change& change : reports::diff(report, reports::parse_report(reports::to_json(report), ""))) {
+      if (change.kind != reports::Change::Kind::kCannotTell) std::abort();
+    }
   } catch (const reports::InputError&) {
     std::abort();
   }

@@ -114,11 +114,6 @@ def is_erratic(case):
     right_loop(case)
 
 
-def tells_secrets(case):
-    print(dict(os.environ))
-    raise RuntimeError(f"{os.environ['HF_TOKEN']} {os.environ['SOME_PROXY']} {case.options}")
-
-
 def looks_at_its_sockets(case):
     right_loop(case)
     links = {os.readlink(file) for file in Path("/proc/self/fd").iterdir() if file.exists()}

@@ -71,9 +71,19 @@ def test_junit_counts_each_verdict(isoloss, saved, tmp_path):
     verdicts = [{"verdict": each} for each in ("pass", "fail", "hang", "error", "unsupported")]
     isoloss("render", saved("r.json", *verdicts, {"verdict": "fail", "known": True}), "--junit", "r.xml")
     root = ET.parse(tmp_path / "r.xml").getroot()
-    assert [root.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["6", "2", "1", "2"]
+    counts = {"tests": "6", "failures": "2", "errors": "1"}
+    # Jenkins's junit-10.xsd allows `skipped` on a suite, and refuses it on the root.
+    assert root.attrib == {"name": "isoloss", **counts}
+    assert root.find("testsuite").attrib == {"name": "ddp", "skipped": "2", **counts}
     outcomes = [[child.tag for child in case] for case in root.iter("testcase")]
     assert outcomes == [[], ["failure"], ["failure"], ["error"], ["skipped"], ["skipped"]]
+
+
+def test_junit_repeats_no_name(isoloss, saved, tmp_path):
+    stale = ["known.txt: line 1: now passes", "known.txt: line 2: now passes"]
+    rows = [{"name": "loss", "contender": "ours", "device": each} for each in ("cpu", "cuda")]
+    isoloss("render", saved("r.json", {}, {}, stale_known_failures=stale, benchmarks=rows), "--junit", "r.xml")
+    assert len({case.get("name") for case in ET.parse(tmp_path / "r.xml").iter("testcase")}) == 6
 
 
 @pytest.fixture

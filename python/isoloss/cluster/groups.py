@@ -94,7 +94,8 @@ class ClusterGroups:
         if request["max_world"] > size:
             raise loading.LoadError("usage", f"--max-world {request['max_world']}: torchrun has started {size} ranks")
         self.session = _Session(cluster, None, scratch, runner)
-        self.session.board.put(f"session/{self.session.number}", {"python": sys.executable, "pid": os.getpid()})
+        start = {"python": sys.executable, "arguments": sys.argv[1:], "pid": os.getpid()}
+        self.session.board.put(f"session/{self.session.number}", start)
         self.sent: Counter[int] = Counter()
         self.live: dict[tuple[str, int], str] = {}  # each group's name, by variant and world size
         self.started = 0

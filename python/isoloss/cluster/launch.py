@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
@@ -56,11 +57,11 @@ def _lead(board: Board, command: list[str], environment: dict[str, str]) -> int:
 class _Follower:
     """A worker for one session of rank 0's. It tidies up and ends once its socket is closed."""
 
-    def __init__(self, session: int, python: str, environment: dict[str, str]) -> None:
+    def __init__(self, session: int, start: dict[str, Any], environment: dict[str, str]) -> None:
         self.socket, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [python, PACKAGE / "worker" / "start.py"],
+                [start["python"], PACKAGE / "worker" / "start.py", *start["arguments"]],
                 env=environment
                 | {"ISOLOSS_FD": str(theirs.fileno()), "ISOLOSS_SCRATCH": tempfile.mkdtemp("", "isoloss-")},
                 pass_fds=[theirs.fileno()],
@@ -87,7 +88,7 @@ def _follow(board: Board, environment: dict[str, str]) -> int:
             board.beat()
             board.require_alive([0])
             for started in _new_sessions(board, started):  # noqa: B020
-                followers[started] = _Follower(started, board.get(f"session/{started}")["python"], environment)
+                followers[started] = _Follower(started, board.get(f"session/{started}"), environment)
             for session, follower in list(followers.items()):
                 if board.has(f"{session}/over") or follower.process.poll() is not None:
                     board.put(f"{session}/gone/{board.cluster.rank}", True)

@@ -1,7 +1,11 @@
-"""Starts the worker as a script, under any interpreter, whether or not isoloss is installed for it."""
+"""Starts the worker as a script, under any interpreter, whether or not isoloss is installed for it.
+
+Its argument, if it has one, is the folder to work in.
+"""
 
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -15,6 +19,8 @@ def main() -> None:
     assert spec.loader is not None
     sys.modules["isoloss"] = package = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(package)
+    if sys.argv[1:]:
+        os.chdir(sys.argv[1])
     importlib.import_module("isoloss.worker.serve").serve()
 
 
