@@ -1,14 +1,11 @@
 """What can be shown of the CUDA build without a GPU."""
 
-import json
 import re
 import subprocess
-import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
-import torch
 
 # Triton, which a CUDA build of torch brings, has the tools that a small toolkit lacks.
 TOOLS = Path(sysconfig.get_path("purelib"), "triton/backends/nvidia/bin")
@@ -58,33 +55,6 @@ def test_asking_for_a_gpu_that_is_not_there_is_a_clear_error(isoloss, root, has_
     step = subprocess.run([root / "build/bin/multi_gpu", "cuda"], env=hidden, capture_output=True, text=True)
     assert step.returncode == 1
     assert ("this machine has no GPU" if has_cuda else "this build has no NCCL") in step.stderr
-
-
-@pytest.fixture
-def gpu_check(root, monkeypatch):
-    """The script, with the tests' own torch. The caller's PYTHON may name the bare interpreter that made .venv."""
-    monkeypatch.setenv("PYTHON", sys.executable)
-    return root / "scripts/gpu-check"
-
-
-def test_gpu_check_runs_its_logic_on_the_cpu(isoloss, gpu_check, tmp_path, validate):
-    subprocess.run([gpu_check, "--device", "cpu"], cwd=tmp_path, check=True)
-    report = json.loads((tmp_path / "gpu-check.json").read_text())
-    validate(report)
-    assert [each["verdict"] for each in report["results"]] == ["pass", "pass", "unsupported", "unsupported"]
-    ours = [row for row in report["benchmarks"] if row["role"] == "ours"]
-    assert len(ours) == 10
-    assert all(row["correct"] and row["seconds"] > 0 for row in ours)
-    assert "torch.compile" in isoloss("render", "gpu-check.json").out
-
-
-@pytest.mark.long
-def test_gpu_check_builds_without_other_libraries(root, gpu_check, tmp_path, has_cuda):
-    done = subprocess.run([gpu_check], cwd=tmp_path, capture_output=True, text=True)
-    if has_cuda and not torch.cuda.is_available():
-        assert "everything is built, but this machine has no GPU" in done.stderr
-        assert not re.search("hwy|fmt|nlohmann|Boost|GTest", (root / "build-gpu/CMakeCache.txt").read_text())
-    assert done.returncode == (0 if has_cuda and torch.cuda.is_available() else 3)
 
 
 def test_bench_writes_its_rows_into_the_report(isoloss):

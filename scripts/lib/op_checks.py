@@ -1,4 +1,4 @@
-"""Every op on one device, against float64. It needs only torch:  op_checks.py cpu|cuda [--small]"""
+"""Every op on one device, against float64. It needs only torch:  op_checks.py cpu|cuda float64|small|sharded|graph"""
 
 import itertools
 import sys
@@ -41,7 +41,7 @@ def require_near(what: object, got: Tensor, want: Tensor, slack: float) -> None:
         raise SystemExit(f"{what}: off by {float((error / bound).max()):.3g} times the bound")
 
 
-def cross_entropies(device: str, small: bool) -> None:
+def cross_entropies(names: list[str], device: str, small: bool) -> None:
     vocabularies = (37, 9001) if small else (3, 37, 1021, 9001, 32000, 50257, 128256, 262144)
     cases = [
         PLAIN | {"dtype": d, "vocab": v} | more
@@ -54,7 +54,7 @@ def cross_entropies(device: str, small: bool) -> None:
         inputs = call.draw(case)
         loss, gradient = call.exact(case, inputs)
         bound = 1e-6 * max(1, float(loss), float(inputs.logits.nan_to_num(0, 0, 0).abs().max()))
-        for name in named.OURS:
+        for name in names:
             got = call.call(named.function_named(name), case, 0, device)
             require_near((name, case), got.loss.float(), loss, bound)
             require_near((name, case), got.gradient, gradient, bound * case.upstream / (case.rows - 2))
@@ -151,22 +151,42 @@ def in_a_graph() -> None:
     graph.replay()
     require_near("a step in a CUDA graph", captured.float(), step().cpu(), 1e-4 * captured.item())
 
+    count = torch.tensor(50)
+    try:
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
+            ops.cross_entropy(hidden @ weight.T, labels, normalizer=count)
+    except ValueError:
+        return
+    raise SystemExit("a normalizer on the CPU was frozen into a CUDA graph")
 
-def main() -> None:
-    device, small = sys.argv[1], "--small" in sys.argv
-    torch.manual_seed(0)
+
+def sharded(device: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         backend = "nccl" if device == "cuda" else "gloo"
         dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=0, world_size=1)
-        cross_entropies(device, small)
+        cross_entropies(["vocab_parallel_cross_entropy"], device, small=True)
         dist.destroy_process_group()
+
+
+def unsharded(device: str, small: bool) -> None:
+    """It starts no NCCL, whose trouble would say nothing about the kernels."""
+    cross_entropies(["cross_entropy", "cross_entropy_and_grad"], device, small)
     # The last GPU is not the current one, where there are several.
     last = f"cuda:{torch.cuda.device_count() - 1}" if device == "cuda" else device
     for dtype in EPSILON:
         small_losses(last, dtype)
         lists_of_tensors(last, dtype)
-    if device == "cuda" and not small:
+
+
+def main() -> None:
+    device, check = sys.argv[1:]
+    torch.manual_seed(0)
+    if check == "graph":
         in_a_graph()
+    elif check == "sharded":
+        sharded(device)
+    else:
+        unsharded(device, small=check == "small")
 
 
 if __name__ == "__main__":

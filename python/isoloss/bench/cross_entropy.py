@@ -1,7 +1,6 @@
 """Loss plus gradient of bf16 logits."""
 
 import importlib
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from isoloss import ops
 from isoloss.bench.measure import Contender
+from isoloss.bench.peers import why_missing
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -83,7 +83,7 @@ def contenders(rows: int, vocab: int, device: str) -> list[Contender]:
         return ops.cross_entropy(leaf, targets, inplace_backward=True)
 
     torch.compiler.reset()
-    on_gpus = [("Liger", "liger_kernel", _liger), ("QuACK", "quack", _quack)] if device == "cuda" else []
+    on_gpus = {"Liger": _liger, "QuACK": _quack} if device == "cuda" else {}
     return [
         with_autograd("cross_entropy", "ours", ops.cross_entropy, bytes_moved=3 * size, warms_up=True),
         with_autograd("inplace_backward", "ours", in_place, bytes_moved=3 * size),
@@ -91,10 +91,6 @@ def contenders(rows: int, vocab: int, device: str) -> list[Contender]:
         in_one_pass("the same, half ignored", half_ignored, bytes_moved=3 * size // 2, is_alike=False),
         with_autograd("eager", "peer", upcast),
         with_autograd("torch.compile", "peer", torch.compile(upcast, dynamic=False), warms_up=True),
-        *(
-            with_autograd(name, "peer", loss, warms_up=True)
-            for name, package, loss in on_gpus
-            if importlib.util.find_spec(package)
-        ),
+        *(with_autograd(name, "peer", f, warms_up=True, declined=why_missing(name)) for name, f in on_gpus.items()),
         Contender("copy", "limit", refill, bytes_moved=2 * size),
     ]

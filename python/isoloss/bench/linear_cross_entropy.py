@@ -76,11 +76,13 @@ def contenders(rows: int, width: int, vocab: int, device: str) -> list[Contender
 
     torch.compiler.reset()
     peers: dict[str, Callable[..., Tensor]] = {"eager": _eager, "torch.compile": torch.compile(_eager, dynamic=False)}
-    if hasattr(F, "linear_cross_entropy"):
-        peers["F.linear_cross_entropy"] = _torchs_own
+    peers["F.linear_cross_entropy"] = _torchs_own
     slow = _too_slow(hidden, weight)
     all_ = [contender("linear_cross_entropy", "ours", ops.linear_cross_entropy, warms_up=device == "cuda")]
     for name, loss in peers.items():
+        if loss is _torchs_own and not hasattr(F, "linear_cross_entropy"):
+            all_.append(contender(name, "peer", loss, declined=f"not in torch {torch.__version__}"))
+            continue
         warms_up = name == "torch.compile"
         all_.append(contender(name, "peer", loss, warms_up=warms_up, declined=slow))
         if device == "cpu":
