@@ -5,14 +5,14 @@ inputs:
     description: What follows `isoloss check`, quoted as in a shell. [tool.isoloss] in pyproject.toml applies too.
     default: ""
   python:
-    description: The interpreter that has your torch and framework. Nothing is installed there.
-    default: python
+    description: The interpreter that has your torch and framework, if not that of [tool.isoloss] or else `python`
+    default: ""
   baseline:
     description: An earlier JSON report. A regression since then fails the step.
     default: ""
   out:
-    description: The folder for the reports, repro scripts and logs
-    default: isoloss-out
+    description: The folder for the reports, repro scripts and logs, if not that of [tool.isoloss] or else isoloss-out
+    default: ""
 outputs:
   report:
     description: The path of the JSON report
@@ -26,7 +26,19 @@ runs:
       env:
         ACTION_PATH: ${{ github.action_path }}
       run: python3 "$ACTION_PATH/packaging/action.py" locate
-    - uses: actions/cache@v4
+    - uses: actions/cache/restore@v4
+      with:
+        path: ${{ steps.tool.outputs.wheels }}
+        key: ${{ steps.tool.outputs.key }}
+    - id: install
+      name: Install isoloss
+      shell: bash
+      env:
+        ACTION_PATH: ${{ github.action_path }}
+      run: python3 "$ACTION_PATH/packaging/action.py" install
+    # Before the check, since actions/cache saves nothing in a job that fails.
+    - if: steps.install.outputs.built == 'true'
+      uses: actions/cache/save@v4
       with:
         path: ${{ steps.tool.outputs.wheels }}
         key: ${{ steps.tool.outputs.key }}

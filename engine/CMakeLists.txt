@@ -1,5 +1,5 @@
 isoloss_library(engine
-  comm/call.cpp comm/hub.cpp comm/in_process.cpp comm/thread_limit.cpp
+  comm/call.cpp comm/group_store.cpp comm/hub.cpp comm/in_process.cpp comm/thread_limit.cpp
   atomic_file.cpp buckets.cpp checkpoint.cpp evaluation.cpp grad_scaler.cpp master_weights.cpp means.cpp shares.cpp updater.cpp
   engine.cpp losses.cpp rlhf.cpp replicas.cpp window.cpp
   pipeline/executor.cpp pipeline/grid.cpp pipeline/pipeline.cpp pipeline/plan.cpp pipeline/random_replay.cpp
@@ -18,5 +18,5 @@ if(ISOLOSS_HAS_CUDA AND ISOLOSS_NCCL_INCLUDE)
   list(TRANSFORM wheel_headers PREPEND -idirafter)
   target_compile_options(isoloss_nccl PRIVATE ${wheel_headers})
   target_link_libraries(isoloss_nccl
-    PUBLIC isoloss::torch PRIVATE ${ISOLOSS_TORCH_DIR}/lib/libtorch_cuda.so ${ISOLOSS_TORCH_DIR}/lib/libc10_cuda.so)
+    PUBLIC isoloss::torch PRIVATE isoloss::engine ${ISOLOSS_TORCH_DIR}/lib/libtorch_cuda.so ${ISOLOSS_TORCH_DIR}/lib/libc10_cuda.so)
 endif()

@@ -150,6 +150,7 @@ void load_checkpoint(c10d::ProcessGroup& replicas, const std::filesystem::path& 
   updater.optimizer().state().clear();
   updater.optimizer().load(optimizer_state);
   for (size_t i = 0; i < state.size(); ++i) state[i].copy_(saved.tensors[i]);
+  updater.weights().adopt_changes();
   updater.restore(saved.scaler, saved.updates);
 }
 

@@ -26,6 +26,7 @@ Engine::Engine(torch::optim::Optimizer& optimizer, EngineOptions options)
                     "Engine: all ranks must give the same options, but they differ; rank ", group_->getRank(), " has ",
                     settings);
   copy_from_rank_0(*group_, model_state(updater_.weights(), buffers_), bucket_bytes_);
+  updater_.weights().adopt_changes();
 }
 
 void Engine::begin_step(Window window) {

@@ -2,6 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace torch::optim {
@@ -31,6 +33,10 @@ class MasterWeights {
   // Moves what a backward pass has left on the copied parameters to their masters, where it is added in fp32.
   void collect_gradients() const;
 
+  // Gives the masters the elements that the caller has set in the parameters, so that no update undoes that. Whoever
+  // writes to both calls this too, so that a later write to a master alone is seen as one.
+  void adopt_changes() const;
+
   // Rounds each master into its parameter.
   void copy_to_parameters() const;
 
@@ -38,6 +44,8 @@ class MasterWeights {
   torch::optim::Optimizer& optimizer_;
   std::vector<at::Tensor> parameters_;
   std::vector<at::Tensor> masters_;
+  // The version counters of each parameter and its master when the two last agreed.
+  mutable std::vector<std::pair<int64_t, int64_t>> versions_;
 };
 
 }  // namespace isoloss::engine

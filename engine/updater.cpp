@@ -58,6 +58,7 @@ bool Updater::update(double norm, double lr_factor) {
   const bool overflowed = !std::isfinite(norm);
   if (!overflowed) {
     clip(norm);
+    weights_.adopt_changes();
     run_optimizer(lr_factor);
     weights_.copy_to_parameters();
     ++updates_;

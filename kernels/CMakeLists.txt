@@ -1,7 +1,7 @@
 isoloss_library(ops SHARED
   torch/arguments.cpp torch/checks.cpp torch/cross_entropy.cpp torch/devices.cpp torch/huge_pages.cpp
-  torch/linear_cross_entropy.cpp torch/linear_pass.cpp torch/multi_tensor.cpp torch/options.cpp torch/pack.cpp
-  torch/rlhf.cpp torch/scaled.cpp torch/steps.cpp)
+  torch/linear_cross_entropy.cpp torch/linear_pass.cpp torch/multi_tensor.cpp torch/options.cpp torch/overlap.cpp
+  torch/pack.cpp torch/rlhf.cpp torch/scaled.cpp torch/steps.cpp)
 isoloss_use_torch(isoloss_ops PUBLIC)
 
 if(NOT ISOLOSS_GPU_CHECK)

@@ -30,14 +30,16 @@ ISOLOSS_PORTABLE int64_t label_index(const TargetArgs& args, int64_t row) {
   return (row + 1) % args.shifted_length == 0 ? -1 : row + 1;
 }
 
+// Targets whose weights add up to 0 count as none.
 ISOLOSS_PORTABLE bool is_valid_normalizer(double normalizer, bool has_target) {
   return (normalizer > 0 && normalizer <= DBL_MAX) || (normalizer == 0 && !has_target);
 }
 
-// The sums of the weights of the targets and of all classes.
+// The sums of the weights of the targets and of all classes. A mean over no weight is 0, though smoothing and the
+// z-loss give its rows a loss.
 ISOLOSS_PORTABLE Totals totals_of(const TargetArgs& args, double target_weights, double class_weights) {
   const double divisor = !args.mean ? 1 : args.normalizer ? *args.normalizer : target_weights;
-  return {divisor == 0 ? 1 : 1 / divisor,
+  return {divisor == 0 ? 0 : 1 / divisor,
           args.objective.weight ? class_weights / static_cast<double>(args.objective.vocab_size) : 1};
 }
 

@@ -7,8 +7,10 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
+import manylinux
 from scikit_build_core import build
 from scikit_build_core.build import build_sdist, get_requires_for_build_sdist
 
@@ -34,7 +36,8 @@ def _users_torch() -> list[str] | None:
 
 
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
-    return [*build.get_requires_for_build_wheel(config_settings), *([] if _users_torch() else ["torch>=2.11"])]
+    torch = [] if _users_torch() else ["torch>=2.11"]
+    return [*build.get_requires_for_build_wheel(config_settings), *manylinux.REQUIREMENTS, *torch]
 
 
 def build_wheel(
@@ -50,4 +53,4 @@ def build_wheel(
         "wheel.build-tag": f"1torch{version.replace('+', '.')}",
     }
     name: str = build.build_wheel(wheel_directory, settings | (config_settings or {}), metadata_directory)
-    return name
+    return manylinux.repaired(Path(wheel_directory, name), Path(folder)).name

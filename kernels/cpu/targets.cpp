@@ -12,7 +12,6 @@ namespace {
 
 void targets(const TargetArgs& args, const Queue&) {
   const Objective& objective = args.objective;
-  bool has_target = false;
   double target_weights = 0;
   for (int64_t row = 0; row < args.rows; ++row) {
     const int64_t index = label_index(args, row);
@@ -23,10 +22,9 @@ void targets(const TargetArgs& args, const Queue&) {
       throw std::invalid_argument("cross_entropy: label " + std::to_string(label) + " is not a class");
     }
     args.targets[row] = label;
-    has_target = true;
     target_weights += weight_of(objective, label);
   }
-  if (args.normalizer && !is_valid_normalizer(*args.normalizer, has_target)) {
+  if (args.normalizer && !is_valid_normalizer(*args.normalizer, target_weights != 0)) {
     throw std::invalid_argument("cross_entropy: the normalizer is " + std::to_string(*args.normalizer));
   }
   double class_weights = 0;

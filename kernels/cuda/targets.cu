@@ -10,7 +10,6 @@ namespace isoloss::kernels::cuda {
 namespace {
 
 struct Shared {
-  Scratch<double> count;
   Scratch<double> target_weights;
   Scratch<double> class_weights;
 };
@@ -18,7 +17,6 @@ struct Shared {
 // To raise on the host it would have to be waited for. So it ends as PyTorch's own kernels do on a bad index.
 __global__ void __launch_bounds__(kMaxThreads) targets_kernel(const __grid_constant__ TargetArgs args) {
   const Objective& objective = args.objective;
-  double count = 0;
   double target_weights = 0;
   for (int64_t row = threadIdx.x; row < args.rows; row += blockDim.x) {
     const int64_t index = label_index(args, row);
@@ -31,7 +29,6 @@ __global__ void __launch_bounds__(kMaxThreads) targets_kernel(const __grid_const
              static_cast<long long>(index), static_cast<long long>(label));
       __trap();
     }
-    count += 1;
     target_weights += weight_of(objective, label);
   }
   double class_weights = 0;
@@ -40,18 +37,15 @@ __global__ void __launch_bounds__(kMaxThreads) targets_kernel(const __grid_const
   }
 
   Shared& shared = *shared_memory<Shared>();
-  count = block_sum(count, shared.count);
-  if (objective.weight) {
-    target_weights = block_sum(target_weights, shared.target_weights);
-    class_weights = block_sum(class_weights, shared.class_weights);
-  }
+  target_weights = block_sum(target_weights, shared.target_weights);
+  if (objective.weight) class_weights = block_sum(class_weights, shared.class_weights);
   if (threadIdx.x != 0) return;
-  if (args.normalizer && !is_valid_normalizer(*args.normalizer, count > 0)) {
+  if (args.normalizer && !is_valid_normalizer(*args.normalizer, target_weights != 0)) {
     printf("cross_entropy: normalizer must be finite and positive, or 0 with no target, but it is %g\n",
            *args.normalizer);
     __trap();
   }
-  *args.totals = totals_of(args, objective.weight ? target_weights : count, class_weights);
+  *args.totals = totals_of(args, target_weights, class_weights);
 }
 
 __global__ void __launch_bounds__(kMaxThreads) finish_kernel(const __grid_constant__ FinishArgs args) {

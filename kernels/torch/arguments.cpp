@@ -3,14 +3,13 @@
 #include <c10/util/Exception.h>
 #include <c10/util/StringUtil.h>
 
-#include <algorithm>
 #include <cmath>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "isoloss/kernels/cross_entropy_math.h"
 #include "isoloss/kernels/torch/checks.h"
+#include "isoloss/kernels/torch/overlap.h"
 
 namespace isoloss::ops {
 namespace {
@@ -19,14 +18,6 @@ std::string position(int64_t flat_index, at::IntArrayRef sizes) {
   std::vector<int64_t> index(sizes.size());
   for (size_t dim = sizes.size(); dim-- > 0; flat_index /= sizes[dim]) index[dim] = flat_index % sizes[dim];
   return c10::str(at::IntArrayRef(index));
-}
-
-// From the first byte of a tensor with elements to just past its last.
-std::pair<uintptr_t, uintptr_t> extent(const at::Tensor& tensor) {
-  int64_t elements = 1;
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) elements += (tensor.size(dim) - 1) * tensor.stride(dim);
-  const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
-  return {begin, begin + elements * tensor.element_size()};
 }
 
 // Returns the number of targets.
@@ -48,6 +39,12 @@ int64_t check_labels(const char* op, const at::Tensor& labels, int64_t vocab_siz
   return count;
 }
 
+double weight_of_targets(const at::Tensor& labels, const CrossEntropyOptions& options) {
+  const at::Tensor predicted = options.shift ? labels.slice(-1, 1) : labels;
+  const at::Tensor targets = predicted.masked_select(predicted.ne(options.ignore_index));
+  return options.weight->to(at::kFloat).take(targets).sum(at::kDouble).item<double>();
+}
+
 // `targets` is 0 where their number is not known.
 void check_normalizer(const char* op, const at::Tensor& labels, int64_t targets, const CrossEntropyOptions& options) {
   const at::Tensor& normalizer = *options.normalizer;
@@ -57,7 +54,8 @@ void check_normalizer(const char* op, const at::Tensor& labels, int64_t targets,
                     normalizer.sizes());
   if (!normalizer.is_cpu()) return check_same_device(op, {"normalizer", normalizer}, {"labels", labels});
   const auto value = normalizer.item<double>();
-  TORCH_CHECK_VALUE(kernels::is_valid_normalizer(value, targets > 0), op,
+  const bool weighs = targets > 0 && (value != 0 || !options.weight || weight_of_targets(labels, options) != 0);
+  TORCH_CHECK_VALUE(kernels::is_valid_normalizer(value, weighs), op,
                     ": normalizer must be finite and positive, or 0 with no target, but it is ", value,
                     labels.is_cpu() ? c10::str(" with ", targets, " targets") : "");
 }
@@ -84,20 +82,6 @@ void check_options(const char* op, const at::Tensor& labels, int64_t vocab_size,
   if (options.normalizer) check_normalizer(op, labels, targets, options);
 }
 
-// True if each stride steps over all that the smaller ones reach. at::has_internal_overlap sees only strides of 0.
-bool has_distinct_elements(const at::Tensor& tensor) {
-  if (tensor.is_contiguous()) return true;
-  std::vector<std::pair<int64_t, int64_t>> dims;
-  for (int64_t dim = 0; dim < tensor.dim(); ++dim) dims.emplace_back(tensor.stride(dim), tensor.size(dim));
-  std::ranges::sort(dims);
-  int64_t reach = 0;
-  for (const auto& [stride, size] : dims) {
-    if (size > 1 && stride <= reach) return false;
-    reach += (size - 1) * stride;
-  }
-  return true;
-}
-
 void check_out(const char* op, const at::Tensor& logits, const at::Tensor& out) {
   check_kind(op, {"out", out});
   check_same_device(op, {"out", out}, {"logits", logits});
@@ -109,10 +93,7 @@ void check_out(const char* op, const at::Tensor& logits, const at::Tensor& out) 
   if (out.numel() == 0) return;
   TORCH_CHECK_VALUE(has_distinct_elements(out), op, ": out must not overlap itself, but has the strides ",
                     out.strides());
-  const auto [logits_begin, logits_end] = extent(logits);
-  const auto [out_begin, out_end] = extent(out);
-  const bool same = out_begin == logits_begin && out.strides() == logits.strides();
-  TORCH_CHECK_VALUE(same || out_end <= logits_begin || logits_end <= out_begin, op,
+  TORCH_CHECK_VALUE(is_same_view(out, logits) || !may_overlap(out, logits), op,
                     ": out must be the logits or lie apart from them, but overlaps them with the strides ",
                     out.strides(), " and the offset ", out.storage_offset());
 }

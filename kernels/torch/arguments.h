@@ -12,8 +12,6 @@ namespace isoloss::ops {
 // Reads the labels and the normalizer only if they are on the CPU; elsewhere the kernel checks their values.
 void check_options(const char* op, const at::Tensor& labels, int64_t vocab_size, const CrossEntropyOptions& options);
 
-bool has_distinct_elements(const at::Tensor& tensor);
-
 // That a kernel can write the gradient of `logits` to `out` while it reads them.
 void check_out(const char* op, const at::Tensor& logits, const at::Tensor& out);
 

@@ -3,6 +3,7 @@
 // What autograd runs only calls registered ops and reads no size or value, so that torch.compile can trace it.
 #include "isoloss/kernels/torch/cross_entropy.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
@@ -18,6 +19,7 @@
 #include "isoloss/kernels/torch/checks.h"
 #include "isoloss/kernels/torch/huge_pages.h"
 #include "isoloss/kernels/torch/options.h"
+#include "isoloss/kernels/torch/overlap.h"
 #include "isoloss/kernels/torch/steps.h"
 #include "isoloss/kernels/torch/vocab_parallel.h"
 
@@ -49,6 +51,12 @@ Steps checked_steps(const char* op, In logits, In labels, Shard shard, const Opt
 
 Rows rows_of(const Steps& steps, In logits, In stats, Shard shard) {
   return {logits, steps.targets(), stats, shard.empty() ? 0 : shard[0]};
+}
+
+// The class weights are read while `out` is written. The labels and the normalizer are read before.
+Options safe_from(In out, Options options) {
+  if (options.weight) options.weight = apart_from(out, *options.weight);
+  return options;
 }
 
 // [ranks, ...]
@@ -102,7 +110,7 @@ void backward_in_place(In logits, In labels, Shard shard, In stats, In upstream,
       has_distinct_elements(logits),
       "cross_entropy: inplace_backward needs logits that do not overlap themselves, but their strides are ",
       logits.strides());
-  write_gradient(logits, logits, labels, shard, stats, upstream, options);
+  write_gradient(logits, logits, labels, shard, stats, apart_from(logits, upstream), safe_from(logits, options));
   // Another node that saved the logits must raise, and not use the gradient in their place.
   logits.unsafeGetTensorImpl()->bump_version();
 }
@@ -111,14 +119,14 @@ Tensor fused_into(In out, In logits, In labels, double grad_scale, const Optiona
                   const Options& options) {
   constexpr const char* kOp = "cross_entropy_and_grad";
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  const Steps steps = checked_steps(kOp, logits, labels, {}, options);
+  const Steps steps = checked_steps(kOp, logits, labels, {}, safe_from(out, options));
   check_out(kOp, logits, out);
   Gradient gradient{.out = out, .scale = grad_scale};
   if (stored_scale) {
     check_same_device(kOp, {"grad_scale", *stored_scale}, {"logits", logits});
     TORCH_CHECK_VALUE(stored_scale->numel() == 1, kOp, ": grad_scale must be one number, but got the shape ",
                       stored_scale->sizes());
-    gradient.upstream = stored_scale->to(at::kFloat).reshape({});
+    gradient.upstream = apart_from(out, stored_scale->to(at::kFloat).reshape({}));
   }
   out.unsafeGetTensorImpl()->bump_version();
   const Tensor stats = steps.empty_stats(labels.numel());
@@ -167,10 +175,21 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
   }
 };
 
+// Autograd raises when a node's saved tensor has been overwritten, unless a hook saved it, as under checkpointing or
+// offloading. So under a hook the gradient gets memory of its own. A node that read the logits earlier may have had a
+// hook too, so the node that overwrites them goes last: of those that are ready, the highest number runs first.
+Tensor with_autograd(In logits, In labels, const std::vector<int64_t>& shard, Options options,
+                     const std::function<TwoTensors()>& loss_and_stats) {
+  if (at::SavedTensorDefaultHooks::get_hooks()) options.inplace_backward = false;
+  Tensor loss = CrossEntropy::apply(logits, labels, shard, options, loss_and_stats);
+  if (options.inplace_backward && loss.grad_fn()) loss.grad_fn()->set_sequence_nr(0);
+  return loss;
+}
+
 Tensor sharded_loss(In logits, In labels, Shard shard, std::string_view group, const Options& options) {
   static const ForwardOp op("isoloss::cross_entropy_forward");
   const std::function<TwoTensors()> loss_and_stats = [&] { return op(logits, labels, shard, group, options); };
-  return CrossEntropy::apply(logits, labels, shard.vec(), options, loss_and_stats);
+  return with_autograd(logits, labels, shard.vec(), options, loss_and_stats);
 }
 
 }  // namespace
@@ -215,7 +234,7 @@ Tensor vocab_parallel_cross_entropy(In logits, In labels, c10d::ProcessGroup& gr
   const std::vector<int64_t> shard{std::reduce(shard_sizes.begin(), shard_sizes.begin() + group.getRank()),
                                    std::reduce(shard_sizes.begin(), shard_sizes.end())};
   const std::function<TwoTensors()> loss_and_stats = [&] { return forward_on(&group, logits, labels, shard, options); };
-  return CrossEntropy::apply(logits, labels, shard, options, loss_and_stats);
+  return with_autograd(logits, labels, shard, options, loss_and_stats);
 }
 
 TORCH_LIBRARY_FRAGMENT(isoloss, library) {

@@ -13,6 +13,8 @@ struct DeviceKernels {
   kernels::Queue (*current_queue)(c10::Device);
   // The host must not wait for a result, or a step could not be captured in a graph.
   bool asynchronous;
+  // Whether the current queue records a graph, whose replays run nothing on the host.
+  bool (*is_capturing)() = [] { return false; };
 };
 
 // Replaces any earlier ones. No op may be running.
@@ -28,6 +30,7 @@ class OnDevice {
   const kernels::Backend* operator->() const { return &kernels_->backend; }
   const kernels::Queue& queue() const { return queue_; }
   bool asynchronous() const { return kernels_->asynchronous; }
+  bool is_capturing() const { return kernels_->is_capturing(); }
 
  private:
   const DeviceKernels* kernels_;

@@ -9,11 +9,13 @@
 #include <cstddef>
 #include <tuple>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "isoloss/kernels/torch/checks.h"
 #include "isoloss/kernels/torch/devices.h"
 #include "isoloss/kernels/torch/dtype.h"
+#include "isoloss/kernels/torch/overlap.h"
 
 namespace isoloss::ops {
 namespace {
@@ -54,6 +56,8 @@ void check_pair(size_t i, const at::Tensor& destination, const at::Tensor& sourc
   check_writable("scale_accumulate", "destinations", i, destination);
   TORCH_CHECK_VALUE(destination.layout() == at::kStrided, "scale_accumulate: destinations must be dense, but ",
                     "destinations[", i, "] is ", destination.layout());
+  TORCH_CHECK_VALUE(has_distinct_elements(destination), "scale_accumulate: destinations must not overlap themselves, ",
+                    "but destinations[", i, "] has the strides ", destination.strides());
   TORCH_CHECK_VALUE(source.sizes() == destination.sizes(), "scale_accumulate: sources[", i, "] must have the shape ",
                     destination.sizes(), " of its destination, but got ", source.sizes());
   TORCH_CHECK_VALUE(source.device() == destination.device(), "scale_accumulate: sources[", i, "] must be on ",
@@ -74,14 +78,13 @@ void aten_scale_accumulate(const at::Tensor& destination, const at::Tensor& sour
 }
 
 StoredUnscaleResult aten_unscale(const at::Tensor& gradient, double known, const at::Tensor& stored) {
+  const at::Tensor elements = stored_elements(gradient);
   if (stored.defined()) {
-    gradient.mul_(stored.reshape({}));
-  } else if (known != 1 && gradient.layout() == at::kStrided) {
-    aten_scale_accumulate(gradient, gradient, known, false);
+    elements.mul_(stored.reshape({}));
   } else if (known != 1) {
-    gradient.mul_(known);
+    aten_scale_accumulate(elements, elements, known, false);
   }
-  const at::Tensor values = gradient.is_sparse() ? gradient.coalesce().values() : gradient;
+  const at::Tensor values = gradient.is_sparse() ? gradient.coalesce().values() : elements;
   const at::Tensor magnitudes = values.is_complex() ? values.abs() : values;
   return {~values.isfinite().all(), magnitudes.to(at::kDouble).square().sum()};
 }
@@ -98,19 +101,11 @@ StoredUnscaleResult kernel_unscale(at::Device where, const std::vector<kernels::
 }
 
 // The factor is `stored` if that is defined. The result is added up on a device, so that the host waits only once.
-StoredUnscaleResult unscale(at::TensorList gradients, double known, const at::Tensor& stored) {
-  const c10::AutoGradMode no_grad(false);
+StoredUnscaleResult unscale_apart(at::TensorList gradients, double known, const at::Tensor& stored) {
   RunsByDevice runs;
   std::vector<at::Tensor> others;
-  for (size_t i = 0; i < gradients.size(); ++i) {
-    const at::Tensor& gradient = gradients[i];
-    if (!gradient.defined()) continue;
-    check_writable("unscale_check_norm", "gradients", i, gradient);
-    if (stored.defined()) check_same_device("unscale_check_norm", {"gradients", gradient}, {"inverse_scale", stored});
-    if (!fits_fp32(known) || !add_run(runs, gradient, gradient)) others.push_back(gradient);
-  }
   for (const at::Tensor& gradient : gradients) {
-    if (gradient.defined() && (known != 1 || stored.defined())) gradient.unsafeGetTensorImpl()->bump_version();
+    if (!fits_fp32(known) || !add_run(runs, gradient, gradient)) others.push_back(gradient);
   }
 
   StoredUnscaleResult total;
@@ -125,6 +120,48 @@ StoredUnscaleResult unscale(at::TensorList gradients, double known, const at::Te
   if (total.non_finite.defined()) return total;
   const at::Tensor zero = at::zeros({}, at::device(stored.defined() ? stored.device() : at::kCPU).dtype(at::kDouble));
   return {zero.to(at::kBool), zero};
+}
+
+// Without the undefined ones.
+std::vector<at::Tensor> checked_gradients(at::TensorList gradients, const at::Tensor& stored) {
+  std::vector<at::Tensor> present;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const at::Tensor& gradient = gradients[i];
+    if (!gradient.defined()) continue;
+    check_writable("unscale_check_norm", "gradients", i, stored_elements(gradient));
+    if (stored.defined()) check_same_device("unscale_check_norm", {"gradients", gradient}, {"inverse_scale", stored});
+    present.push_back(gradient);
+  }
+  return present;
+}
+
+// Gradients that share memory are unscaled as copies and written back, so a shared element is multiplied once.
+StoredUnscaleResult unscale(at::TensorList gradients, double known, const at::Tensor& stored) {
+  const c10::AutoGradMode no_grad(false);
+  std::vector<at::Tensor> apart = checked_gradients(gradients, stored);
+  if (known == 1 && !stored.defined()) return unscale_apart(apart, known, stored);
+
+  apart.push_back(stored);
+  const std::vector<bool> overlaps = may_overlap_another(apart);
+  apart.pop_back();
+  std::vector<std::pair<at::Tensor, at::Tensor>> copies;
+  for (size_t i = 0; i < apart.size(); ++i) {
+    const at::Tensor elements = stored_elements(apart[i]);
+    if (!overlaps[i] && has_distinct_elements(elements)) continue;
+    for (const auto& [other, copy] : copies) {
+      TORCH_CHECK_TYPE(other.scalar_type() == elements.scalar_type() || !may_overlap(other, elements),
+                       "unscale_check_norm: gradients that share memory must have one dtype, but are ",
+                       other.scalar_type(), " and ", elements.scalar_type());
+    }
+    apart[i] = apart[i].clone();
+    copies.emplace_back(elements, stored_elements(apart[i]));
+  }
+  for (const at::Tensor& gradient : gradients) {
+    if (gradient.defined()) gradient.unsafeGetTensorImpl()->bump_version();
+  }
+  StoredUnscaleResult result = unscale_apart(apart, known, stored);
+  for (const auto& [elements, copy] : copies) elements.copy_(copy);
+  return result;
 }
 
 void check_number(const char* op, const char* name, const at::Tensor& tensor, at::ScalarType dtype) {
@@ -168,6 +205,7 @@ void update_scale(const at::Tensor& scale, const at::Tensor& clean_steps, const 
       growth_factor >= 1 && backoff_factor > 0 && backoff_factor <= 1 && growth_interval > 0, kOp,
       ": growth_factor must be at least 1, backoff_factor in (0, 1] and growth_interval positive, but got ",
       growth_factor, ", ", backoff_factor, " and ", growth_interval);
+  TORCH_CHECK_VALUE(!may_overlap(scale, clean_steps), kOp, ": scale and clean_steps must not share memory");
   const OnDevice device(kOp, scale.device());
   scale.unsafeGetTensorImpl()->bump_version();
   clean_steps.unsafeGetTensorImpl()->bump_version();
@@ -181,11 +219,21 @@ void scale_accumulate(at::TensorList destinations, at::TensorList sources, doubl
                     destinations.size(), " destinations and ", sources.size(), " sources");
   TORCH_CHECK_VALUE(std::isfinite(scale), "scale_accumulate: scale must be finite, but got ", scale);
   const c10::AutoGradMode no_grad(false);
-  RunsByDevice runs;
-  std::vector<size_t> others;
+  std::vector<at::Tensor> all = destinations.vec();
   for (size_t i = 0; i < sources.size(); ++i) {
     check_pair(i, destinations[i], sources[i]);
-    if (!fits_fp32(scale) || !add_run(runs, destinations[i], sources[i])) others.push_back(i);
+    all.push_back(is_same_view(destinations[i], sources[i]) ? at::Tensor() : sources[i]);
+  }
+  const std::vector<bool> overlaps = may_overlap_another(all);
+  RunsByDevice runs;
+  std::vector<std::pair<at::Tensor, at::Tensor>> others;
+  for (size_t i = 0; i < sources.size(); ++i) {
+    // The kernels work on all pairs at once. Pairs that share memory go in turn, from what their sources hold now.
+    if (overlaps[i] || overlaps[sources.size() + i]) {
+      others.emplace_back(destinations[i], sources[i].clone());
+    } else if (!fits_fp32(scale) || !add_run(runs, destinations[i], sources[i])) {
+      others.emplace_back(destinations[i], sources[i]);
+    }
   }
   // A graph that saved a destination must raise in its backward pass, not use the new values.
   for (const at::Tensor& destination : destinations) destination.unsafeGetTensorImpl()->bump_version();
@@ -194,7 +242,7 @@ void scale_accumulate(at::TensorList destinations, at::TensorList sources, doubl
     const OnDevice device("scale_accumulate", where);
     device->multi_tensor.scale_accumulate(some, {static_cast<float>(scale)}, accumulate, device.queue());
   }
-  for (const size_t i : others) aten_scale_accumulate(destinations[i], sources[i], scale, accumulate);
+  for (const auto& [destination, source] : others) aten_scale_accumulate(destination, source, scale, accumulate);
 }
 
 TORCH_LIBRARY_FRAGMENT(isoloss, library) {

@@ -43,6 +43,9 @@ Steps::Steps(const char* op, const at::Tensor& labels, int64_t vocab_size, const
       shift_(options.shift),
       reduce_(options.reduction != Reduction::kNone) {
   check_options(op, labels, vocab_size, options);
+  TORCH_CHECK_VALUE(!options.normalizer || options.normalizer->device() == labels.device() || !device_.is_capturing(),
+                    op, ": in a CUDA graph, normalizer must be on ", labels.device(),
+                    ", but it is on the CPU, where no replay would see a new value");
   if (options.weight) weight_ = options.weight->to(at::kFloat).contiguous();
   objective_ = {.vocab_size = vocab_size,
                 .weight = options.weight ? weight_.const_data_ptr<float>() : nullptr,

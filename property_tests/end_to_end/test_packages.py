@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -63,9 +64,14 @@ def test_a_new_users_way_from_the_wheel_to_a_regression(root, tmp_path, uv, whee
     uv("pip", "install", "--python", home, wheel, TORCH, "pytest", "numpy")
     python, isoloss = home / "bin/python", home / "bin/isoloss"
     assert "0.693" in run(python, "-c", USE_OPS)
-    assert "not found" not in run(
-        "ldd", next(home.glob("lib/*/*/isoloss/bin/isoloss")), LD_LIBRARY_PATH=str(next(home.glob("lib/*/*/torch/lib")))
-    )
+    assert re.search(r"-manylinux_\d+_\d+_\w+\.whl", wheel.name)
+    (site,) = home.glob("lib/*/site-packages")
+    programs = [file for file in (site / "isoloss/bin").iterdir() if file.name != "built-for-torch"]
+    loaded = re.findall(r"(\S+) => (.*)", run("ldd", *programs, LD_LIBRARY_PATH=str(site / "torch/lib")))
+    from_the_system = {name.partition(".")[0] for name, place in loaded if not place.startswith(str(site))}
+    assert from_the_system <= {"libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libstdc++", "libutil"}
+    brought = {file.name.partition("-")[0] for file in site.glob("isoloss.libs/*")}
+    assert brought <= {"libbenchmark", "libfmt", "libhwy", "libtomlplusplus"}
     assert str(root) not in run("readelf", "-d", *home.glob("lib/*/*/isoloss/bin/*isoloss*"))
 
     project.mkdir()
@@ -95,6 +101,30 @@ def test_a_new_users_way_from_the_wheel_to_a_regression(root, tmp_path, uv, whee
     record.write_text(text)
     for command, status in (([isoloss, "list"], 3), ([python, "-c", USE_OPS], 1)):
         assert "has torch 2.11.0. Either build it for yours" in run(*command, status=status)
+
+
+@pytest.mark.long
+def test_the_wheel_runs_on_a_bare_debian(root, tmp_path, uv, wheel):
+    """It needs root, and this machine must be a Debian whose Python is of the same release as the tests'."""
+    run("bash", "-c", 'source "$0"; require_programs debootstrap:debootstrap', root / "scripts/lib/setup.sh")
+    system, release = tmp_path / "debian", platform.freedesktop_os_release()["VERSION_CODENAME"]
+    run("unshare", "--mount", "debootstrap", "--variant=minbase", "--include=python3", release, system)
+    assert not [
+        *system.glob("usr/lib/*/libfmt*"),
+        *system.glob("usr/lib/*/libhwy*"),
+        *system.glob("usr/lib/*/libgomp*"),
+    ]
+    (packages,) = system.glob("usr/local/lib/python3.*/dist-packages")
+    uv("pip", "install", "--python", sys.executable, "--target", packages, wheel, TORCH, "numpy")
+
+    def inside(*arguments):
+        enter = 'mount -t proc proc "$0/proc" && exec chroot "$0" /usr/bin/python3 "$@"'
+        return run("unshare", "--mount", "sh", "-c", enter, system, *arguments)
+
+    assert "0.693" in inside("-c", USE_OPS)
+    inside("-m", "isoloss", "check", *FEW)
+    inside("-m", "isoloss", "check", "ddp", *FEW)
+    assert "GB/s" in inside("-m", "isoloss", "bench", "--size", "quick", "--only", "raw-kernels")
 
 
 @pytest.mark.long
@@ -136,21 +166,22 @@ def test_the_action_writes_a_summary(root, tmp_path, cached, job_has_isoloss):
     inputs |= {"INPUT_BASELINE": "old.json", "INPUT_OUT": "out", "RUNNER_TEMP": str(tmp_path)}
     inputs |= {"GITHUB_OUTPUT": "outputs", "GITHUB_STEP_SUMMARY": "summary"}
     inputs |= {"PATH": f"{root}/.venv/bin:{os.defpath}" if job_has_isoloss else os.defpath} | cached
-    run(sys.executable, root / "packaging/action.py", "locate", cwd=tmp_path, **inputs)
+    for step in ("locate", "install"):
+        run(sys.executable, root / "packaging/action.py", step, cwd=tmp_path, **inputs)
     run(sys.executable, root / "packaging/action.py", "check", cwd=tmp_path, status=1, **inputs)
     summary = (tmp_path / "summary").read_text()
     assert "1 regression" in summary
     assert "Cause: mean-of-means" in summary
-    assert [line.partition("=")[0] for line in (tmp_path / "outputs").read_text().split()] == [
-        "wheels",
-        "key",
-        "report",
-    ]
+    outputs = dict(line.split("=") for line in (tmp_path / "outputs").read_text().split())
+    assert list(outputs) == ["wheels", "key", "built", "report"]
+    assert outputs["built"] == ("false" if job_has_isoloss else "true")
     assert ET.parse(tmp_path / "out/junit.xml").getroot().get("failures") == "1"
     assert not (tmp_path / "oops").exists()
 
     if not job_has_isoloss:  # The next job gets the wheel from the cache, and needs no compiler.
         shutil.rmtree(tmp_path / "isoloss")
         (tmp_path / "summary").unlink()
-        run(sys.executable, root / "packaging/action.py", "check", cwd=tmp_path, status=1, **inputs | {"CXX": "false"})
+        run(sys.executable, root / "packaging/action.py", "install", cwd=tmp_path, **inputs | {"CXX": "false"})
+        assert (tmp_path / "outputs").read_text().endswith("built=false\n")
+        run(sys.executable, root / "packaging/action.py", "check", cwd=tmp_path, status=1, **inputs)
         assert (tmp_path / "summary").read_text() == summary

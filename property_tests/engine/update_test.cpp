@@ -5,11 +5,13 @@
 #include <torch/optim/lbfgs.h>
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
+#include <torch/serialize/archive.h>
 
 #include <cmath>
 #include <filesystem>
 #include <memory>
 #include <random>
+#include <sstream>
 
 #include "fixtures.h"
 #include "isoloss/engine/comm/in_process.h"
@@ -41,6 +43,35 @@ TEST(Scaling, TheClippedUpdateDoesNotDependOnTheFactor) {
       EXPECT_EQ(a.item<double>(), -0.5);
     });
   }
+}
+
+TEST(Scaling, GradientsThatAutogradPutsInOnePlaceStayApart) {
+  for (const int64_t length : {1, 3}) {
+    const at::Tensor a = at::zeros({2}).requires_grad_(), b = at::zeros({2}).requires_grad_();
+    optim::SGD optimizer({a, b}, 1.0);
+    Engine engine(optimizer, {.scaler = GradScaler::fixed(1024), .max_grad_norm = 1.0});
+    engine.begin_step(Window::batch_mean(length));
+    for (int64_t i = 0; i < length; ++i) engine.backward(((a.view({1, 2}) + b.view({1, 2})) * 2).sum());
+    EXPECT_NEAR(engine.step().grad_norm, 4, 1e-6);
+    EXPECT_TRUE(at::cat({a, b}).allclose(at::full({4}, -0.5)));
+  }
+}
+
+TEST(Scaling, WeightsThatAreSetBetweenStepsAreKept) {
+  const at::Tensor w = at::ones({2}, at::kBFloat16).requires_grad_();
+  optim::SGD optimizer({w}, 0x1p-12);
+  Engine engine(optimizer);
+  const at::Tensor& master = engine.master_weights()[0];
+  const auto set_and_step = [&](const at::Tensor& weights, float value) {
+    const auto untouched = master[0].item<float>();
+    weights[1].fill_(value);
+    step_on(engine, w.sum());
+    EXPECT_TRUE(master.equal(at::tensor({untouched - 0x1p-12F, value - 0x1p-12F}))) << master;
+  };
+  set_and_step(master.detach(), 4);
+  set_and_step(w.detach(), 5);
+  set_and_step(w.data(), 6);
+  set_and_step(master.detach(), 7);
 }
 
 TEST(Scaling, TheFactorSavesAGradientThatFp16WouldLose) {
@@ -143,6 +174,33 @@ TEST(Optimizers, TheMastersOfABf16ModelFollowThePlainOptimizerInFp32) {
       plain->step();
     }
     EXPECT_EQ(engine.master_weights()[0].item<float>(), wide.item<float>()) << "optimizer " << kind;
+  }
+}
+
+TEST(Optimizers, StateFromBeforeTheEngineGoesOnInFp32) {
+  for (int kind = 0; kind < kOptimizers; ++kind) {
+    const at::Tensor w = parameter(1, at::kBFloat16);
+    const auto optimizer = make_optimizer(kind, {w});
+    w.backward();
+    optimizer->step();
+    Engine engine(*optimizer);
+    step_on(engine, 3 * w);
+    ASSERT_EQ(optimizer->state().size(), 1);
+    torch::serialize::OutputArchive written;
+    optimizer->state().begin()->second->serialize(written);
+    std::stringstream bytes;
+    written.save_to(bytes);
+    torch::serialize::InputArchive state;
+    state.load_from(bytes);
+    int tensors = 0;
+    for (const std::string& key : state.keys()) {
+      c10::IValue value;
+      state.read(key, value);
+      if (!value.isTensor() || !value.toTensor().defined()) continue;
+      ++tensors;
+      EXPECT_EQ(value.toTensor().scalar_type(), at::kFloat) << key << " of optimizer " << kind;
+    }
+    EXPECT_GT(tensors, 0);
   }
 }
 

@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "flavours.h"
+#include "isoloss/kernels/torch/linear_cross_entropy.h"
 #include "isoloss/reference/cross_entropy.h"
 #include "loss_problem.h"
 
@@ -125,6 +126,30 @@ TEST_P(CrossEntropy, NanOrInfinityAnywhereSpoilsItsRow) {
       EXPECT_TRUE(losses.isnan().all().item<bool>() && gradient.isnan().all().item<bool>()) << poison << " in " << rest;
     }
   }
+}
+
+// Smoothing and the z-loss give such targets a loss, which must not be left undivided.
+TEST_P(CrossEntropy, TheMeanOverNoWeightIsZero) {
+  const at::Tensor logits = at::arange(12).view({4, 3}).to(dtype()).requires_grad_();
+  const at::Tensor head = at::eye(3, logits.options());
+  const auto check = [&](const at::Tensor& labels, const at::Tensor& weight) {
+    for (const auto& normalizer : {std::optional<at::Tensor>(), std::optional(at::zeros({}))}) {
+      CrossEntropyOptions options{.normalizer = normalizer, .weight = weight, .label_smoothing = 0.1, .z_loss = 0.1};
+      const auto [fused, gradient] = cross_entropy_and_grad(logits.detach(), labels, options);
+      const at::Tensor plain = cross_entropy(logits, labels, options);
+      const at::Tensor linear = linear_cross_entropy(logits, head, labels, {}, options);
+      (plain + linear).backward();
+      for (const at::Tensor& each : {fused, gradient, plain, linear, logits.grad()}) {
+        EXPECT_FALSE(each.any().item<bool>()) << each;
+      }
+      options.normalizer.reset();
+      options.reduction = Reduction::kSum;
+      EXPECT_NE(cross_entropy(logits, labels, options).item<float>(), 0);
+    }
+  };
+  check(at::zeros({4}, at::kLong), at::tensor({0.F, 1.F, 1.F}));
+  check(at::tensor({0, 1, -100, 2}, at::kLong), at::zeros({3}));
+  check(at::tensor({0, 1, 1, 0}, at::kLong), at::tensor({-1.F, 1.F, 1.F}));
 }
 
 TEST_P(CrossEntropy, ThreadCountChangesNoBit) {

@@ -116,6 +116,58 @@ TEST_P(MultiTensor, ScaleAccumulateRoundsOnce) {
   }));
 }
 
+at::Tensor draw_view(const at::Tensor& memory, int64_t size) {
+  return memory.as_strided({size}, {*rc::gen::element(1, 1, 2)}, *range(0, 12));
+}
+
+TEST_P(MultiTensor, UnscaleMultipliesASharedElementOnce) {
+  EXPECT_TRUE(rc::check([] {
+    const at::Tensor before = at::arange(40, at::dtype(*rc::gen::element(at::kFloat, at::kHalf, at::kDouble)));
+    const at::Tensor memory = before.clone();
+    const at::Tensor expected = before.clone();
+    std::vector<at::Tensor> gradients;
+    double sum = 0;
+    for (int count = *range(1, 5); count > 0; --count) {
+      at::Tensor view = draw_view(memory, *range(0, 14));
+      if (view.numel() > 3 && *range(0, 4) == 0) view = view.unfold(0, 3, 1);
+      const auto same_in = [&](const at::Tensor& other) {
+        return other.as_strided(view.sizes(), view.strides(), view.storage_offset());
+      };
+      same_in(expected).copy_(same_in(before) / 4);
+      const int mentions = *range(1, 3);
+      sum += mentions * same_in(expected).to(at::kDouble).square().sum().item<double>();
+      gradients.insert(gradients.end(), mentions, view);
+    }
+    const double squares = *rc::gen::arbitrary<bool>()
+                               ? unscale_check_norm(gradients, 0.25).sum_of_squares
+                               : unscale_check_norm(gradients, at::scalar_tensor(0.25)).sum_of_squares.item<double>();
+    RC_ASSERT(memory.equal(expected) && squares == sum);
+  }));
+}
+
+TEST_P(MultiTensor, TheFactorMayBeOneOfTheElements) {
+  const at::Tensor memory = at::full({3 * 16384}, 0.5);
+  unscale_check_norm(memory.split(16384), memory[0]);
+  EXPECT_TRUE(memory.eq(0.25).all().item<bool>());
+}
+
+TEST_P(MultiTensor, ScaleAccumulateReadsAllSourcesFirst) {
+  EXPECT_TRUE(rc::check([] {
+    const at::Tensor memory = at::arange(40, at::kFloat);
+    const at::Tensor expected = memory.clone();
+    const bool accumulate = *rc::gen::arbitrary<bool>();
+    std::vector<at::Tensor> destinations, sources;
+    for (int count = *range(1, 4); count > 0; --count) {
+      const at::Tensor to = destinations.emplace_back(draw_view(memory, *range(0, 14)));
+      const at::Tensor from = sources.emplace_back(*range(0, 3) == 0 ? to : draw_view(memory, to.numel()));
+      const at::Tensor part = expected.as_strided(to.sizes(), to.strides(), to.storage_offset());
+      part.copy_(accumulate ? part + 3 * from : 3 * from);
+    }
+    scale_accumulate(destinations, sources, 3, accumulate);
+    RC_ASSERT(memory.equal(expected));
+  }));
+}
+
 TEST_P(MultiTensor, TheThreadCountChangesNoBit) {
   at::manual_seed(1);
   const std::vector<at::Tensor> sources{at::randn(7), at::randn(100003).to(at::kBFloat16), at::randn(0),
@@ -182,6 +234,9 @@ TEST(MultiTensorOps, BadArgumentsAreNamedAndChangeNothing) {
   EXPECT_THAT([&] { scale_accumulate({good, at::ones(2)}, {good, good}, 2, true); },
               says("sources[1] must have the shape [2]"));
   EXPECT_THAT([&] { scale_accumulate({good}, {at::Tensor()}, 2, true); }, says("sources[0] is not"));
+  EXPECT_THAT([&] { unscale_check_norm({good, good.view(at::kHalf)}, 2); }, says("one dtype, but are Float and Half"));
+  EXPECT_THAT([&] { scale_accumulate({good.unfold(0, 2, 1)}, {at::ones({2, 2})}, 2, true); }, says("must not overlap"));
+  EXPECT_THAT([&] { update_scale(good[0], good.view(at::kInt)[0], good[0] > 0); }, says("must not share memory"));
   EXPECT_TRUE(good.equal(at::ones(3)));
 }
 

@@ -7,8 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from isoloss.ops.overwriting import may_be_saved_unchecked, refuse_backward_through
+
 
 def _options(
+    labels: Tensor,
     ignore_index: int,
     reduction: str,
     weight: Tensor | None,
@@ -19,8 +22,10 @@ def _options(
     normalizer: float | Tensor | None,
 ) -> dict[str, Any]:
     if normalizer is not None and not isinstance(normalizer, Tensor):
-        # As a tensor, a count that changes with each step compiles once. On the CPU, its value can be checked at once.
-        normalizer = torch.ones((), dtype=torch.float64, device="cpu") * normalizer
+        # As a tensor, a count that changes with each step compiles once. On the CPU, its value can be checked at once,
+        # but a graph takes none from there.
+        in_graph = labels.is_cuda and (torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing())
+        normalizer = torch.ones((), dtype=torch.float64, device=labels.device if in_graph else "cpu") * normalizer
     return {
         "ignore_index": ignore_index,
         "reduction": reduction,
@@ -31,6 +36,10 @@ def _options(
         "shift": shift,
         "normalizer": normalizer,
     }
+
+
+def _may_overwrite(logits: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and not may_be_saved_unchecked(logits)
 
 
 def cross_entropy(
@@ -50,10 +59,11 @@ def cross_entropy(
     """The fp32 loss of logits [..., V] against labels [...], without an fp32 copy of the logits.
 
     With `shift`, position t predicts label t + 1. `normalizer` replaces the mean's divisor. With `inplace_backward`,
-    the backward pass writes the gradient over the logits; under torch.compile, which plans memory itself, it does not.
+    the backward pass writes the gradient over the logits. It does not under torch.compile, which plans memory itself,
+    nor under checkpointing or another hook on saved tensors.
     """
-    options = _options(ignore_index, reduction, weight, label_smoothing, z_loss, softcap, shift, normalizer)
-    in_place = inplace_backward and not torch.compiler.is_compiling()
+    options = _options(labels, ignore_index, reduction, weight, label_smoothing, z_loss, softcap, shift, normalizer)
+    in_place = inplace_backward and _may_overwrite(logits)
     loss: Tensor = torch.ops.isoloss.cross_entropy(logits, labels, **options, inplace_backward=in_place)
     return loss
 
@@ -77,12 +87,14 @@ def cross_entropy_and_grad(
 
     The gradient goes to `out` if that is given. It may be the logits.
     """
-    options = _options(ignore_index, reduction, weight, label_smoothing, z_loss, softcap, shift, normalizer)
+    options = _options(labels, ignore_index, reduction, weight, label_smoothing, z_loss, softcap, shift, normalizer)
     scale = (1.0, grad_scale.detach()) if isinstance(grad_scale, Tensor) else (grad_scale, None)
     if out is None:
         loss, gradient = torch.ops.isoloss.cross_entropy_and_grad(logits.detach(), labels, *scale, **options)
         return loss, gradient
     loss = torch.ops.isoloss.cross_entropy_and_grad_out(out.detach(), logits.detach(), labels, *scale, **options)
+    if out.requires_grad and not torch.compiler.is_compiling():
+        refuse_backward_through(out)
     return loss, out.detach() if out.requires_grad else out
 
 
@@ -109,7 +121,7 @@ def linear_cross_entropy(
     `chunk_rows` limits the rows whose logits exist at once, and `product_dtype` is that of the matrix products: float32
     or the inputs' own. `inplace_backward` changes nothing, since a chunk's gradient always replaces its logits.
     """
-    options = _options(ignore_index, reduction, weight, label_smoothing, z_loss, softcap, shift, normalizer)
+    options = _options(labels, ignore_index, reduction, weight, label_smoothing, z_loss, softcap, shift, normalizer)
     loss: Tensor = torch.ops.isoloss.linear_cross_entropy(
         hidden, head_weight, labels, bias, chunk_rows, product_dtype, **options, inplace_backward=inplace_backward
     )
@@ -147,7 +159,7 @@ def vocab_parallel_cross_entropy(
             f"vocab_parallel_cross_entropy: shard_sizes must give the width on each of {ranks} ranks, "
             f"{logits.shape[-1]} on rank {rank}, but got {list(shard_sizes)}"
         )
-    options = _options(ignore_index, reduction, weight, label_smoothing, z_loss, softcap, shift, normalizer)
+    options = _options(labels, ignore_index, reduction, weight, label_smoothing, z_loss, softcap, shift, normalizer)
     members: Any = dist.group.WORLD if group is None else group
     loss: Tensor = torch.ops.isoloss.vocab_parallel_cross_entropy(
         logits,
@@ -155,7 +167,7 @@ def vocab_parallel_cross_entropy(
         [sum(shard_sizes[:rank]), sum(shard_sizes)],
         members.group_name,
         **options,
-        inplace_backward=inplace_backward and not torch.compiler.is_compiling(),
+        inplace_backward=inplace_backward and _may_overwrite(logits),
     )
     return loss
 

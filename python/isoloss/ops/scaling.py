@@ -13,11 +13,16 @@ class Unscaled(NamedTuple):
 
 
 def unscale_check_norm(gradients: Iterable[Tensor | None], inverse_scale: float | Tensor) -> Unscaled:
-    """Multiplies gradients on one device in place, in one pass that also flags inf and NaN and sums the squares."""
+    """Multiplies gradients on one device in place, in one pass that also flags inf and NaN and sums the squares.
+
+    An element that several gradients hold is multiplied once, and counts in the sum for each of them.
+    """
     present = [gradient.detach() for gradient in gradients if gradient is not None]
     if not isinstance(inverse_scale, Tensor):
-        if not 0 < inverse_scale < float("inf"):
-            raise ValueError(f"unscale_check_norm: inverse_scale must be finite and positive, but got {inverse_scale}")
+        if not 2.0**-149 <= inverse_scale <= torch.finfo(torch.float32).max:
+            raise ValueError(
+                f"unscale_check_norm: inverse_scale must be finite and positive in float32, but got {inverse_scale}"
+            )
         inverse_scale = torch.full(
             (), inverse_scale, dtype=torch.float32, device=present[0].device if present else None
         )
