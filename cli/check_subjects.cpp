@@ -12,11 +12,13 @@
 #include "python.h"
 #include "subjects.h"
 #include "usage_error.h"
+#include "variants.h"
 
 namespace isoloss::cli {
 namespace {
 
 using reports::Result;
+using reports::Verdict;
 
 class Check {
  public:
@@ -36,7 +38,7 @@ class Check {
     load(subject, run_);
     reports::SubjectInfo info{.name = subject.name};
     std::vector<Result> results;
-    if (subject.error) results = unjudged({.message = subject.error->what(), .details = subject.error->details});
+    if (subject.error) results = unjudged(settings_, {.message = subject.error->what(), .details = subject.error->details});
     const auto finish = [&] {
       subject.worker->stop();
       run_.add(info, std::move(results), subject.worker->log());
@@ -56,10 +58,10 @@ class Check {
     info.notes = loaded.notes;
     for (std::string& note : info.notes) run_.secrets.hide(note);
     run_.print(reports::subject_text(info, run_.style));
-    for (const auto& variant : loaded.variants) {
+    for (const auto& [variant, settings] : plan_variants(loaded, arguments_)) {
       for (const std::string& model : models_for(info.name, *variant)) {
-        std::vector<Result> verdicts =
-            model.empty() ? check_variant(info.name, *variant, oracle_, settings_) : check_model(info, *variant, model);
+        std::vector<Result> verdicts = model.empty() ? check_variant(info.name, *variant, oracle_, settings)
+                                                     : check_model(info, *variant, model, settings);
         for (Result& result : verdicts) run_.secrets.hide(result);
         run_.print(arguments_.is_sweep() ? reports::model_row(verdicts, run_.style)
                                          : reports::verdicts_text(verdicts, run_.style));
@@ -82,9 +84,9 @@ class Check {
     return models;
   }
 
-  std::vector<Result> unjudged(Result result) const {
+  static std::vector<Result> unjudged(const conformance::Settings& settings, Result result) {
     std::vector<Result> results;
-    for (const conformance::Property* property : conformance::selected_properties(settings_)) {
+    for (const conformance::Property* property : conformance::selected_properties(settings)) {
       result.property = property->name;
       results.push_back(result);
     }
@@ -110,7 +112,8 @@ class Check {
     return conformance::replay(variant, oracle, settings, counterexamples, show);
   }
 
-  std::vector<Result> check_model(reports::SubjectInfo& info, conformance::Subject& variant, const std::string& model) {
+  std::vector<Result> check_model(reports::SubjectInfo& info, conformance::Subject& variant, const std::string& model,
+                                  conformance::Settings settings) {
     using Status = conformance::Observation::Status;
     const conformance::Declaration& declaration = variant.declaration();
     run_.progress.show_briefly("building " + model);
@@ -118,11 +121,10 @@ class Check {
     const conformance::Observation& observed = prepared.observed;
     if (observed.status == Status::kError && !arguments_.is_sweep()) throw UsageError("--model: " + observed.message);
     if (observed.status != Status::kCompleted) {
-      return unjudged({.variant = declaration.variant,
+      return unjudged(settings, {.variant = declaration.variant,
                        .model = model,
                        .reduction = name_of(settings_.reduction.value_or(declaration.reduction)),
-                       .verdict = observed.status == Status::kUnsupported ? reports::Verdict::kUnsupported
-                                                                          : reports::Verdict::kError,
+                       .verdict = observed.status == Status::kUnsupported ? not_checked() : Verdict::kError,
                        .message = observed.message,
                        .details = observed.details});
     }
@@ -130,12 +132,24 @@ class Check {
       info.notes.push_back(prepared.note);
       run_.print(reports::note_text(prepared.note));
     }
-    conformance::Settings settings = settings_;
     settings.model = prepared.model;
     // A model too large to report whole takes a second or more a case.
     if (prepared.model.is_sampled) settings.cases = settings.cases.value_or(1);
-    return check_variant(info.name, variant, *model_oracle_, settings);
+    std::vector<Result> results = check_variant(info.name, variant, *model_oracle_, settings);
+    const bool is_declined = std::ranges::count(results, Verdict::kUnsupported, &Result::verdict) == std::ssize(results);
+    for (Result& result : results) {
+      if (result.verdict == Verdict::kPass && !prepared.left_out.empty()) {
+        result.verdict = not_checked();
+        result.message = prepared.left_out;
+      } else if (is_declined && !conformance::property_named(result.property)->scenario.lacks(declaration)) {
+        result.verdict = not_checked();
+      }
+    }
+    return results;
   }
+
+  // A model that the user named must not hide behind what another subject or variant passes. A sweep names none.
+  Verdict not_checked() const { return arguments_.is_sweep() ? Verdict::kUnsupported : Verdict::kError; }
 
   Run& run_;
   const Arguments& arguments_;

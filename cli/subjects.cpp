@@ -43,8 +43,9 @@ void keep_variants(NamedSubject& subject) {
   for (const auto& variant : subject.loaded->variants) known.push_back(variant->declaration().variant);
   for (const std::string& name : names) {
     if (std::ranges::count(known, name) > 0) continue;
+    std::erase(known, "");
     throw UsageError(fmt::format("--variant: {} has no variant '{}'; {}", subject.name, name,
-                                 known.front().empty() ? "leave the flag out" : "it has " + reports::listed(known)));
+                                 known.empty() ? "leave the flag out" : "it has " + reports::listed(known)));
   }
   std::erase_if(subject.loaded->variants, [&](const auto& variant) {
     const conformance::Declaration& declaration = variant->declaration();

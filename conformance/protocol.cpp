@@ -106,6 +106,8 @@ Declaration decode_declaration(const Json& json) {
   read("model", declaration.model);
   read("label_smoothing", declaration.label_smoothing);
   read("default", declaration.is_default);
+  read("focus", declaration.focus);
+  read("averages_means", declaration.averages_means);
   read("dtypes", declaration.dtypes);
   read("master_weights", declaration.master_weights);
   read("losses", declaration.losses);

@@ -47,8 +47,10 @@ inline constexpr std::array kNames<Padding>{"any", "right"};
 
 // What a subject promises, and which cases it can be given.
 struct Declaration {
-  std::string variant;     // empty for a subject that has only one
-  bool is_default = true;  // otherwise it runs only when asked for by name
+  std::string variant;             // empty for a subject that has only one
+  bool is_default = true;          // otherwise it runs only when asked for by name
+  std::vector<std::string> focus;  // patterns of the properties that it adds to the other variants; all if empty
+  bool averages_means = false;     // it is known to take the mean of micro-batch means
   Reduction reduction = Reduction::kTokenMean;
   int max_world = std::numeric_limits<int>::max();
   int default_world = 4;        // the largest world size tried unless the user asks for another

@@ -6,6 +6,7 @@ isoloss check examples/custom_trainer.py:CountingTrainer  passes
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from transformers import Trainer
 
@@ -26,8 +27,15 @@ class MeanTrainer(Trainer):  # type: ignore[misc]
         return (loss, outputs) if return_outputs else loss
 
 
+def mean_over_targets(prediction: Any) -> dict[str, float]:
+    return {"loss": float(prediction.predictions.sum() / prediction.label_ids.sum())}
+
+
 class CountingTrainer(Trainer):  # type: ignore[misc]
-    """Divides by the step's count of targets."""
+    """Divides by the step's count of targets, and in evaluation by that of the whole data set."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, compute_metrics=mean_over_targets, **keywords)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -35,5 +43,13 @@ class CountingTrainer(Trainer):  # type: ignore[misc]
         labels = inputs.pop("labels")
         outputs = model(**inputs)
         # The count is over all ranks, and their losses and gradients are then averaged.
-        loss = cross_entropy(outputs, labels, "sum") / num_items_in_batch * self.args.world_size
+        loss = cross_entropy(outputs, labels, "sum") / max(num_items_in_batch, 1) * self.args.world_size
         return (loss, outputs) if return_outputs else loss
+
+    @torch.no_grad()
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
+        """Each sample's sum and count, as predictions and labels, from which Trainer drops the repeated samples."""
+        inputs = self._prepare_inputs(inputs)
+        labels = inputs.pop("labels")
+        sums = cross_entropy(model(**inputs), labels, "none").view(len(labels), -1).sum(1)
+        return None, sums, (labels[:, 1:] != -100).sum(1)

@@ -36,6 +36,7 @@ ModelOracle::Prepared ModelOracle::prepare(const std::string& name, const std::s
     initial_ = reply.weights;
     prepared.model.is_sampled = !reply.numbers("sampled").empty();
     prepared.note = reply.text("note");
+    prepared.left_out = reply.text("left_out");
   }
   return prepared;
 }

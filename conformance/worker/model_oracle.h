@@ -18,6 +18,7 @@ class ModelOracle : public Oracle {
     Observation observed;  // its status says whether the model can be judged, and its message why not
     CustomModel model;
     std::string note;
+    std::string left_out;  // a part of the model's loss that has no reference and is switched off, so nothing may pass
   };
 
   // The names that `--model all` stands for. Throws OracleError.

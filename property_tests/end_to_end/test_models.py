@@ -101,7 +101,7 @@ def test_each_kind_of_class_is_shrunk_and_its_convention_found(prepare, name, sh
     assert (left.inputs.shifts, bool(left.inputs.decoder), left.sample_size) == (shifts, has_decoder, None)
     assert type(left.model()).__name__ == name
     sample = left.inputs.translate({"input_ids": [1, 2], "labels": [1, 2], "attention_mask": [1, 1]})
-    assert [label != -100 for label in sample["labels"]] == [shifts, True]
+    assert [label != -100 for label in sample["labels"]] == [True, shifts]
 
 
 @pytest.mark.parametrize(
@@ -120,8 +120,50 @@ def test_a_model_without_a_trustworthy_reference_is_turned_down(prepare, own, fu
 
 
 def test_an_auxiliary_loss_is_turned_down(prepare, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral", "output_router_logits": True}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bamba", "z_loss_coefficient": 0.1}))
     with pytest.raises(Unsupported, match="not the mean cross-entropy"):
+        prepare(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "style", "is_left_out"),
+    [
+        ({}, "hf", True),
+        ({"output_router_logits": True}, "hf", True),
+        ({"output_router_logits": True, "router_aux_loss_coef": 0.0}, "hf", False),
+        ({}, "plain", False),
+    ],
+)
+def test_a_router_loss_is_left_out_only_if_it_has_weight(tmp_path, config, style, is_left_out):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral"} | config))
+    models = {"folder": str(tmp_path), "real_weights": False, "trust_remote_code": False}
+    assert bool(oracle._prepare(str(tmp_path), models, style)["texts"]["left_out"]) == is_left_out
+
+
+def test_a_model_with_a_router_loss_neither_passes_nor_fails_for_it(isoloss, long):
+    subjects = ("trl-sft", "hf-trainer") if long else ("trl-sft",)
+    run = isoloss("check", *subjects, "--model", "MixtralForCausalLM", *EQUAL, *QUICK)
+    assert run.status == 3
+    assert run.verdicts() == {"error"}
+    assert all("router loss was not checked" in result["message"] for result in run.report["results"])
+
+
+def test_a_hybrid_keeps_each_kind_of_layer(prepare):
+    kinds = {type(module).__name__ for module in prepare("JambaForCausalLM").model().modules()}
+    assert kinds >= {"JambaAttentionDecoderLayer", "JambaMambaDecoderLayer", "JambaSparseMoeBlock", "JambaMLP"}
+
+
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "BertLMHeadModel"])
+def test_a_folder_is_built_as_the_class_that_it_names(prepare, tmp_path, name):
+    config = {"model_type": "bert", "architectures": [name], "is_decoder": name == "BertLMHeadModel"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert type(prepare(tmp_path).model()).__name__ == name
+
+
+@pytest.mark.parametrize("name", ["LlamaForSequenceClassification", "LlamaModel", "MyOwnLlama"])
+def test_no_other_class_stands_in_for_a_folders_own(prepare, tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "architectures": [name]}))
+    with pytest.raises(SetupError, match=f"is a {name}, and only"):
         prepare(tmp_path)
 
 

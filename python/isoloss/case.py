@@ -57,6 +57,7 @@ class Case:
 
         self.objective: str = self._case["objective"]
         self.terms: dict[str, float] = self._case["terms"]
+        self.shifts_labels: bool = self._own_model.inputs.shifts if self._own_model else True
         self.label_smoothing: float = self._case["label_smoothing"]
         self.momentum: float = self._case["momentum"]
         self.lr_decay: float = self._case["lr_decay"]

@@ -32,6 +32,7 @@ FEATURES = (
 class Declaration:
     variant: str = ""
     default: bool = True
+    focus: tuple[str, ...] = ()
     reduction: Literal["token-mean", "batch-mean"] = "token-mean"
     model: Literal["plain", "hf"] = "plain"
     max_world: int | None = None
@@ -54,14 +55,17 @@ class Declaration:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     configure: Callable[[dict[str, Any]], dict[str, Any] | None] | None = None
     lacks: dict[str, str] = dataclasses.field(default_factory=dict)
+    fixes: dict[str, str] = dataclasses.field(default_factory=dict)
+    averages_means: bool = False
 
     def __post_init__(self) -> None:
         _require_choice("reduction", self.reduction, ("token-mean", "batch-mean"))
         _require_choice("padding", self.padding, ("any", "right"))
         _require_choice("model", self.model, ("plain", "hf"))
-        for name, choices in (("dtypes", DTYPES), ("losses", LOSSES), ("features", FEATURES), ("schedules", SCHEDULES)):
+        for name in ("dtypes", "losses", "features", "schedules", "focus"):
             given = getattr(self, name)
             object.__setattr__(self, name, tuple(given.replace(",", " ").split() if isinstance(given, str) else given))
+        for name, choices in (("dtypes", DTYPES), ("losses", LOSSES), ("features", FEATURES), ("schedules", SCHEDULES)):
             for value in getattr(self, name):
                 _require_choice(f"each of {name}", value, choices)
         if not (self.dtypes and self.losses and self.schedules):

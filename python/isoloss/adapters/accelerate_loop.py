@@ -1,7 +1,13 @@
-"""Hugging Face Accelerate, with the `accumulate` loop of its manual."""
+"""Hugging Face Accelerate, with the two loops of its guide to gradient accumulation.
 
+The first gives each micro-batch's mean to `backward`. The variant `token-count` is that for samples of variable size.
+"""
+
+import contextlib
 import dataclasses
+import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,54 +18,19 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 import isoloss
+from isoloss.adapters.accelerate_options import configure
 
-# An option goes to the constructor that has its name. Accelerator's other arguments take objects, or are overridden.
-CHOICES = {"mixed_precision": ("no", "bf16"), "dynamo_backend": ("no", "eager", "aot_eager", "inductor")}
-FEATURES = "output-forms two-heads unused-output unused-parameter clipping momentum schedule resume evaluation"
-LACKS = {
-    "scale-loss": "Accelerate's backward scales the loss itself, and returns nothing",
-    "static-scale": "Accelerate has no static fp16 factor",
-    "dynamic-scale": "Accelerate scales an fp16 loss only on a GPU, and this subject does not check that",
-    "pipeline": "Accelerate trains a pipeline only through Megatron-LM",
-    "unused-parameter": "under static_graph every micro-batch must use the same parameters",
-}
-OVERRIDDEN = {
-    "the case sets it": "gradient_accumulation_steps num_steps cpu find_unused_parameters",
-    "it changes what a step is": "sync_with_dataloader step_scheduler_with_optimizer even_batches",
-    "the loop resumes with skip_first_batches": "use_stateful_dataloader",
-    "a check writes no logs": "log_with project_dir",
-}
+Batch = dict[str, Tensor]
 
-
-def configure(options: dict[str, Any]) -> dict[str, Any]:
-    reasons = {name: reason for reason, names in OVERRIDDEN.items() for name in names.split()}
-    kinds = {
-        field.name: int if type(field.default) is int else bool
-        for part in (DataLoaderConfiguration, GradientAccumulationPlugin, DistributedDataParallelKwargs)
-        for field in dataclasses.fields(part)
-        if (isinstance(field.default, int) or field.name == "dispatch_batches") and field.name not in reasons
-    }
-    kept = {name: value for name, value in options.items() if name not in reasons}
-    for name, value in kept.items():
-        if name not in CHOICES and name not in kinds:
-            raise isoloss.UsageError(f"--option: accelerate has no '{name}'; it takes {', '.join([*CHOICES, *kinds])}")
-        if name in CHOICES and value not in CHOICES[name]:
-            raise isoloss.UsageError(f"--option: {name} must be one of {', '.join(CHOICES[name])}, but is {value!r}")
-        if name in kinds and type(value) is not kinds[name]:
-            wanted = "a whole number" if kinds[name] is int else "true or false"
-            raise isoloss.UsageError(f"--option: {name} must be {wanted}, but is {value!r}")
-    return {
-        "options": kept,
-        "notes": tuple(f"The option {name} is overridden: {reasons[name]}." for name in options if name in reasons),
-        "dtypes": {"no": "fp32", "bf16": "bf16", "": "fp32 bf16"}[kept.get("mixed_precision", "")],
-        "features": [each for each in FEATURES.split() if each != "unused-parameter" or not kept.get("static_graph")],
-        "uniform_shapes": kept.get("dispatch_batches", False),  # Rank 0 then joins the batches of all ranks.
-    }
+RECIPE = (
+    'Follow "Gradient accumulation on training samples of variable size" in Accelerate\'s guide. '
+    "The variant token-count is that loop."
+)
 
 
 def with_options(case: isoloss.Case, part: Any, **arguments: Any) -> Any:
     names = [field.name for field in dataclasses.fields(part)]
-    return part(**arguments, **{name: value for name, value in case.options.items() if name in names})
+    return part(**arguments | {name: value for name, value in case.options.items() if name in names})
 
 
 def start(case: isoloss.Case) -> tuple[Any, Any]:
@@ -82,27 +53,17 @@ def start(case: isoloss.Case) -> tuple[Any, Any]:
     return accelerator, accelerator.prepare(DataLoader(samples, rows, collate_fn=case.collate))
 
 
-def losses(case: isoloss.Case, model: torch.nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+def losses(case: isoloss.Case, model: torch.nn.Module, batch: Batch) -> dict[str, Tensor]:
     output = model(batch["input_ids"], batch["attention_mask"], batch["labels"])
     case.report_forward(output)
     return case.losses(output, batch)
 
 
-def fit(case: isoloss.Case, order: torch.nn.Module, first_step: int, end_step: int | None) -> None:
-    accelerator, loader = start(case)
-    model = case.model()
-    optimizer = torch.optim.SGD(model.parameters(), lr=case.lr, momentum=case.momentum)
-    # As the manual says, a prepared schedule advances once for each rank unless batches are split.
-    ticks = 1 if accelerator.split_batches else case.world_size
-    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, case.lr_decay ** (1 / ticks))
-    model, optimizer, schedule = accelerator.prepare(model, optimizer, schedule)
-    if first_step:
-        accelerator.load_state(str(case.folder))
-        loader = accelerator.skip_first_batches(loader, first_step * case.accumulation_steps)
-
+def accumulate(
+    case: isoloss.Case, accelerator: Any, batches: Iterator[Batch], model: Any, optimizer: Any, schedule: Any
+) -> None:
     window = []
-    for batch in itertools.islice(loader, end_step and end_step * case.accumulation_steps):
-        order(batch["input_ids"])
+    for batch in batches:
         with accelerator.accumulate(model):
             means = losses(case, model, batch)
             accelerator.backward(case.total(means))
@@ -117,6 +78,53 @@ def fit(case: isoloss.Case, order: torch.nn.Module, first_step: int, end_step: i
             terms = dict(zip(means, accelerator.reduce(torch.stack(window).mean(0), "mean"), strict=True))
             case.report(case.total(terms), model, terms=terms)
             window = []
+
+
+def count_tokens(
+    case: isoloss.Case, accelerator: Any, batches: Iterator[Batch], model: Any, optimizer: Any, schedule: Any
+) -> None:
+    while window := list(itertools.islice(batches, case.accumulation_steps)):
+        counts = torch.stack([torch.stack(list(case.counts(batch).values())) for batch in window])
+        weights = counts / accelerator.reduce(counts.sum(0), "sum").clamp(min=1)
+        shares = []
+        for batch, weight in zip(window, weights, strict=True):
+            syncs = batch is window[-1] or case.options.get("sync_each_batch")
+            with contextlib.nullcontext() if syncs else accelerator.no_sync(model):
+                means = losses(case, model, batch)
+                share = weight * torch.stack(list(means.values()))
+                # Accelerate divides by the accumulation count, and DDP by the number of ranks.
+                undone = case.accumulation_steps * case.world_size
+                accelerator.backward(undone * case.total(dict(zip(means, share, strict=True))))
+            shares.append(share.detach())
+        if case.max_grad_norm:
+            accelerator.clip_grad_norm_(model.parameters(), case.max_grad_norm)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        terms = dict(zip(means, accelerator.reduce(torch.stack(shares).sum(0), "sum"), strict=True))
+        case.report(case.total(terms), model, terms=terms)
+
+
+def in_order(order: torch.nn.Module, batch: Batch) -> Batch:
+    order(batch["input_ids"])
+    return batch
+
+
+def fit(case: isoloss.Case, order: torch.nn.Module, first_step: int, end_step: int | None) -> None:
+    accelerator, loader = start(case)
+    model = case.model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=case.lr, momentum=case.momentum)
+    # As the manual says, a prepared schedule advances once for each rank unless batches are split.
+    ticks = 1 if accelerator.split_batches else case.world_size
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, case.lr_decay ** (1 / ticks))
+    model, optimizer, schedule = accelerator.prepare(model, optimizer, schedule)
+    if first_step:
+        accelerator.load_state(str(case.folder))
+        loader = accelerator.skip_first_batches(loader, first_step * case.accumulation_steps)
+
+    batches = (in_order(order, each) for each in itertools.islice(loader, end_step and end_step * case.accumulation_steps))
+    loop = count_tokens if case.variant == "token-count" else accumulate
+    loop(case, accelerator, batches, model, optimizer, schedule)
     if end_step:
         accelerator.save_state(str(case.folder))
         accelerator.wait_for_everyone()
@@ -130,17 +138,20 @@ def evaluate(case: isoloss.Case) -> None:
     for batch in loader:
         # Only with a value for each sample can gather_for_metrics drop those that the loader has repeated.
         rows = [{key: value[i : i + 1] for key, value in batch.items()} for i in range(len(batch["input_ids"]))]
-        gathered.append(accelerator.gather_for_metrics(torch.stack([case.total(losses(case, model, r)) for r in rows])))
-    case.report(torch.cat(gathered).mean(), model)
+        counts = torch.stack([case.counts(row)["loss"] for row in rows])
+        sums = counts * torch.stack([case.total(losses(case, model, row)) for row in rows])
+        gathered.append(accelerator.gather_for_metrics(torch.stack([sums, counts], dim=1)))
+    total, count = torch.cat(gathered).sum(0)
+    case.report(total / count, model)
 
 
 @isoloss.subject(
-    reduction="batch-mean",
+    averages_means=True,
     uniform_rows=True,
-    dtypes=("fp32", "bf16"),
-    lacks=LACKS,
-    configure=configure,
+    fixes=dict.fromkeys(("mean-of-means", "mean-of-rank-means", "short-window-divisor"), RECIPE),
+    configure=functools.partial(configure, False),
 )
+@isoloss.subject(variant="token-count", uniform_rows=True, configure=functools.partial(configure, True))
 def train(case: isoloss.Case) -> None:
     if case.evaluating:
         return evaluate(case)

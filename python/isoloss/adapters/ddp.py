@@ -47,7 +47,7 @@ def step(
     scaler: Any,
     schedule: Any,
 ) -> None:
-    totals = {name: over_ranks([case.counts(batch)[name] for batch in window]) for name in case.terms}
+    totals = {name: over_ranks([case.counts(batch)[name] for batch in window]).clamp(min=1) for name in case.terms}
     logged: dict[str, list[Tensor]] = {name: [] for name in case.terms}
     for batch in window:
         with contextlib.nullcontext() if batch is window[-1] else no_sync(model):

@@ -1,24 +1,48 @@
 """The `stage` and `config` options of the deepspeed subject."""
 
-import fnmatch
 import json
 from pathlib import Path
 from typing import Any
 
 import isoloss
+from isoloss.adapters.option_rules import (
+    CLIPPING,
+    NO_EFFECT,
+    NO_OUTPUT,
+    OPTIMIZER,
+    SPLIT,
+    is_among,
+    reason_for,
+    refusal,
+)
 
 STAGES = (0, 1, 2, 3)
+DTYPES = ("fp32", "bf16", "fp16")
 
+# Entries go by their path in the config. The fp16 factor is part of DeepSpeed's optimizer, and cases vary it.
 OVERRIDDEN = {
-    "each case sets the split and the dtype": "train_batch_size train_micro_batch_size_per_gpu "
-    "gradient_accumulation_steps managed_gradient_accumulation fp16 torch_autocast",
-    "only plain SGD on the mean gradient shows it": "gradient_clipping optimizer scheduler gradient_allreduce_op",
-    "the tolerances assume that gradients are summed and applied in fp32": "communication_data_type "
-    "bf16.bf16_master_weights_and_grads bf16.bf16_optimizer_states",
-    "some cases clip": "zero_optimization.compute_grad_norm",
-    "offloading is not checked": "zero_optimization.*offload* zero_optimization.zenflow zero_optimization.reflow",
-    "nothing is kept or sent": "tensorboard wandb comet csv_monitor",
+    SPLIT: "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps managed_gradient_accumulation",
+    OPTIMIZER: "optimizer scheduler fp16.*scale* fp16.*hysteresis",
+    CLIPPING: "gradient_clipping zero_optimization.compute_grad_norm",
 }
+HONOURED = (
+    "zero_optimization zero_optimization.* bf16 bf16.* fp16 fp16.enabled fp16.auto_cast data_types data_types.* "
+    "communication_data_type prescale_gradients gradient_predivide_factor sparse_gradients disable_allgather "
+    "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer checkpoint checkpoint.* "
+    "steps_per_print wall_clock_breakdown memory_breakdown dump_state"
+)
+# These are refused even inside a section that is honoured, unless they are switched off.
+REFUSED = {
+    "the tolerances assume that gradients are averaged and applied without further rounding": (
+        "gradient_allreduce_op *master_weights_and_grads bf16.bf16_optimizer_states zero_optimization.*quantized* "
+        "zero_optimization.zenflow zero_optimization.reflow"
+    ),
+    "the cases use DeepSpeed's own fp16 and bf16 modes": "torch_autocast amp",
+    "it ties the run to one world size": "zero_optimization.zero_hpz_partition_size zero_optimization.mics_*",
+    "offloading to a disk is not checked": "aio zero_optimization.*.nvme_path",
+    NO_OUTPUT: "tensorboard wandb comet csv_monitor",
+}
+NEUTRAL = (("gradient_allreduce_op", "mean"), ("zero_optimization.zero_hpz_partition_size", 1))
 # The default buckets would take gigabytes on every rank.
 BUCKETS = {"reduce_bucket_size": 100_000, "allgather_bucket_size": 100_000}
 
@@ -34,28 +58,40 @@ def read_config(given: object) -> dict[str, Any]:
         raise isoloss.UsageError(f"--option config: must be a JSON object or a file with one, but is {config!r}")
     if "bfloat16" in config:  # Its older name.
         config = {"bf16": config["bfloat16"]} | {name: value for name, value in config.items() if name != "bfloat16"}
-    for name in ("zero_optimization", "bf16", "fp16"):
+    for name in ("zero_optimization", "bf16", "fp16", "data_types"):
         if not isinstance(config.get(name, {}), dict):
             raise isoloss.UsageError(f"--option config: {name} must be an object, but is {config[name]!r}")
     return config
 
 
-def reason_to_override(path: str) -> str | None:
-    for reason, patterns in OVERRIDDEN.items():
-        if any(fnmatch.fnmatchcase(path, pattern) for pattern in patterns.split()):
-            return reason
-    return None
+def is_off(path: str, value: Any) -> bool:
+    if isinstance(value, dict) and "enabled" in value:
+        return not value["enabled"]
+    return value is None or value is False or (path, value) in NEUTRAL
 
 
 def usable(config: dict[str, Any], dropped: dict[str, list[str]], prefix: str = "") -> dict[str, Any]:
     """Leaves out what is overridden, which it lists in `dropped` by reason, and "auto", which only Trainer fills in."""
     kept = {}
     for name, value in config.items():
-        if reason := reason_to_override(prefix + name):
-            dropped.setdefault(reason, []).append(prefix + name)
+        path = prefix + name
+        if reason := reason_for(path, OVERRIDDEN):
+            dropped.setdefault(reason, []).append(path)
+        elif reason_for(path, REFUSED) or not is_among(path, HONOURED):
+            if not is_off(path, value):
+                raise refusal(f"config: {path}", reason_for(path, REFUSED) or NO_EFFECT)
         elif value != "auto":
-            kept[name] = usable(value, dropped, f"{prefix}{name}.") if isinstance(value, dict) else value
+            kept[name] = usable(value, dropped, f"{path}.") if isinstance(value, dict) else value
     return kept
+
+
+def check_sums(config: dict[str, Any], dtype: str) -> None:
+    """A gradient may travel and be summed in the model's dtype, since the tolerances allow for that one."""
+    given = {"communication_data_type": config.get("communication_data_type")}
+    given["data_types.grad_accum_dtype"] = config.get("data_types", {}).get("grad_accum_dtype")
+    for path, name in given.items():
+        if name not in (None, "fp32", dtype):
+            raise refusal(f"config: {path}", f"{name} would round the gradients of a run in {dtype}")
 
 
 def dtypes_of(config: dict[str, Any]) -> list[str]:
@@ -78,8 +114,16 @@ def configure(stage: int, dtype: str, notes: tuple[str, ...], options: dict[str,
     if wanted != stage or ("config" in options and dtype not in dtypes_of(given)):
         return None
 
+    check_sums(config, dtype)
     if dropped:
         parts = [f"{', '.join(names)} ({reason})" for reason, names in dropped.items()]
         notes = (*notes, f"overridden in the config: {'; '.join(parts)}")
     config["zero_optimization"] = BUCKETS | zero | {"stage": stage}
-    return {"options": {"config": config}, "notes": notes}
+    config["zero_force_ds_cpu_optimizer"] = False  # Offloading would otherwise insist on DeepSpeed's Adam.
+    return {"options": {"config": config}, "notes": notes, "dtypes": dtype}
+
+
+def configure_first(options: dict[str, Any]) -> dict[str, Any]:
+    """For a variant that runs at one stage and in one dtype: the first that the options allow."""
+    fitting = (configure(stage, dtype, (), options) for stage in (2, 0, 1, 3) for dtype in DTYPES)
+    return next(changes for changes in fitting if changes)

@@ -1,5 +1,9 @@
-"""DeepSpeed's PipelineModule and train_batch. Whatever a later stage needs travels in the layers' tuples."""
+"""DeepSpeed's PipelineModule and train_batch. Whatever a later stage needs travels in the layers' tuples.
 
+The loss_fn is a micro-batch's mean, as in the manual. In the variant `token-count` it divides by the step's count.
+"""
+
+import functools
 from typing import Any
 
 import torch
@@ -10,9 +14,19 @@ from torch import Tensor, nn
 import isoloss
 from isoloss.adapters.deepspeed_setup import deepspeed
 
+WEIGHTING = (
+    "train_batch averages what loss_fn returns, so send the step's mean count of targets along with the labels, and "
+    "have loss_fn divide its sum by that. The variant token-count is that loop."
+)
+
 
 def mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+
+def share_of_loss(logits: Tensor, given: tuple[Tensor, Tensor]) -> Tensor:
+    labels, mean_count = given
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="sum") / mean_count
 
 
 class Layer(nn.Module):
@@ -61,7 +75,7 @@ def build(case: isoloss.Case, relay: tuple[str, ...]) -> Any:
     module = case.pipeline.renamed(deepspeed.PipelineModule)(
         layers,
         num_stages=case.pipeline.stages,
-        loss_fn=None if "labels" in relay else mean_loss,
+        loss_fn=share_of_loss if case.variant == "token-count" else None if "labels" in relay else mean_loss,
         partition_method="uniform",
         dynamic_shape=not case.uniform_shapes,
     )
@@ -85,20 +99,33 @@ def loaded(case: isoloss.Case, batch: dict[str, Tensor], relay: tuple[str, ...])
     return inputs, given.get("labels")
 
 
-@isoloss.subject(
-    reduction="batch-mean",
-    stages=4,
-    schedules="1f1b",
+def mean_count(case: isoloss.Case, window: list[dict[str, Tensor]], engine: Any) -> Tensor:
+    count = torch.stack([case.counts(batch)["loss"] for batch in window]).sum()
+    dist.all_reduce(count, group=engine.grid.get_data_parallel_group())
+    return count.clamp(min=1) / (len(window) * case.pipeline.replicas)
+
+
+declare = functools.partial(isoloss.subject, stages=4, schedules="1f1b", cases=2)
+
+
+@declare(
+    averages_means=True,
     features="tied-stages clipping checkpointing",
-    cases=2,
+    fixes=dict.fromkeys(("mean-of-means", "mean-of-rank-means", "empty-batch-nan"), WEIGHTING),
 )
+@declare(variant="token-count", focus="accumulation/* world/* pipeline/split-*")
 def train(case: isoloss.Case) -> None:
     if case.pipeline.mask_at == "readers":
         raise isoloss.Unsupported("DeepSpeed loads inputs on the first stage only")
     relay = ("attention_mask", "labels") if case.pipeline.labels_at == "first" else ("attention_mask",)
+    if case.variant == "token-count" and "labels" in relay:
+        raise isoloss.Unsupported("this variant gives the labels and their count to loss_fn")
     engine = build(case, relay)
     for window in case.windows():
         if len(window) != case.accumulation_steps:
             engine.set_train_batch_size(len(window) * case.pipeline.replicas)
-        loss = engine.train_batch(iter([loaded(case, batch, relay) for batch in window]))
-        case.report(loss, engine)
+        pairs = [loaded(case, batch, relay) for batch in window]
+        if case.variant == "token-count":
+            count = mean_count(case, window, engine)
+            pairs = [(inputs, (labels, count)) for inputs, labels in pairs]
+        case.report(engine.train_batch(iter(pairs)), engine)

@@ -9,19 +9,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 import isoloss
-from isoloss.adapters.deepspeed_options import STAGES, configure
+from isoloss.adapters.deepspeed_options import STAGES, configure, configure_first
 from isoloss.adapters.deepspeed_setup import FP16_NOTES, deepspeed
 
 
 def fp16_config(case: isoloss.Case) -> dict[str, Any]:
+    given: dict[str, Any] = case.options["config"].get("fp16", {})
     if case.growth_interval:
-        return {
+        return given | {
             "enabled": True,
             "initial_scale_power": round(math.log2(case.loss_scale or 1)),
             "loss_scale_window": max(case.growth_interval - 1, 1),  # It opens after the first clean step.
             "hysteresis": 1,
         }
-    return {"enabled": case.dtype == torch.float16, "loss_scale": case.loss_scale or 1}
+    return given | {"enabled": case.dtype == torch.float16, "loss_scale": case.loss_scale or 1}
 
 
 def build(case: isoloss.Case) -> Any:
@@ -59,17 +60,29 @@ def monitored_loss(case: isoloss.Case) -> float | None:
     return float((case.folder / "monitor/Train_Samples_train_loss.csv").read_text().rpartition(",")[2])
 
 
+def token_weights(case: isoloss.Case, window: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Each micro-batch's count over the step's mean count, since DeepSpeed averages over micro-batches and ranks."""
+    counts = torch.stack([torch.stack([case.counts(batch)[name] for batch in window]) for name in case.terms])
+    totals = counts.sum(1, keepdim=True)
+    dist.all_reduce(totals)
+    return dict(zip(case.terms, counts * len(window) * case.world_size / totals.clamp(min=1), strict=True))
+
+
 def step(case: isoloss.Case, window: list[dict[str, Tensor]], engine: Any) -> None:
     is_short = len(window) < case.accumulation_steps
     if is_short:
         engine.set_train_batch_size(len(window) * case.world_size)
     logged = []
-    for batch in window:
+    if case.variant == "token-count":
+        weights = token_weights(case, window)
+    for index, batch in enumerate(window):
         if is_short:  # DeepSpeed finds the boundary from its count of all micro-batches so far.
             engine.set_gradient_accumulation_boundary(batch is window[-1])
         output = engine(batch["input_ids"], batch["attention_mask"], batch["labels"])
         case.report_forward(output)
         means = case.losses(output, batch)
+        if case.variant == "token-count":
+            means = {name: mean * weights[name][index] for name, mean in means.items()}
         engine.backward(case.total(means))
         engine.step()
         logged.append(torch.stack([means[name].detach() for name in case.terms]))
@@ -113,22 +126,37 @@ LACKS = {
     **dict.fromkeys(("static-scale", "dynamic-scale"), "the fp16 variants check it"),
 }
 
+ELSEWHERE = dict.fromkeys((*FEATURES["fp32"].split(), *FEATURES["fp16"].split()), "the zero variants check it") | LACKS
+WEIGHTING = (
+    "DeepSpeed averages what backward is given, so multiply each micro-batch's mean by its count of targets over the "
+    "step's mean count. The variant token-count is that loop."
+)
+FIXES = dict.fromkeys(("mean-of-means", "mean-of-rank-means"), WEIGHTING)
+
+
+def configure_monitor(options: dict[str, Any]) -> dict[str, Any] | None:
+    return None if "config" in options else configure_first(options)  # A config that enables one is refused.
+
+
 isoloss.subject(
     variant="monitor",
-    default=False,
-    reduction="batch-mean",
+    averages_means=True,
+    focus="*-tokens-loss */short-window-loss */several-steps-loss",
     cases=3,
-    lacks=dict.fromkeys((*FEATURES["fp32"].split(), *FEATURES["fp16"].split()), "the other variants check it") | LACKS,
-    configure=functools.partial(configure, 0, "fp32", ()),
+    lacks=ELSEWHERE,
+    fixes=FIXES,
+    configure=configure_monitor,
 )(train)
+isoloss.subject(variant="token-count", cases=2, lacks=ELSEWHERE, configure=configure_first)(train)
 for stage in reversed(STAGES):
     for dtype in reversed(FEATURES):
         isoloss.subject(
             variant=f"zero{stage}-{dtype}",
-            reduction="batch-mean",
-            dtypes=dtype,
+            averages_means=True,
             features=FEATURES[dtype],
+            dtypes=dtype,
             lacks=LACKS,
+            fixes=FIXES,
             cases=2,
             configure=functools.partial(configure, stage, dtype, FP16_NOTES if dtype == "fp16" else ()),
         )(train)

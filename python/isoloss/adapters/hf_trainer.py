@@ -11,6 +11,7 @@ from isoloss.adapters.trainer_options import FEATURES, LACKS, configured
 from isoloss.adapters.trainer_run import RESOLUTION, run, trainer_class, training_arguments
 
 TRAINING = tuple(feature for feature in FEATURES if feature != "resume")
+RESUMING = ("momentum", "schedule", "resume")
 
 
 def build(case: isoloss.Case, **more: Any) -> Any:
@@ -24,18 +25,15 @@ def build(case: isoloss.Case, **more: Any) -> Any:
 
 
 def configure(features: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
-    lacks = LACKS | {"resume": "resuming is checked apart: pass --variant resume --suite state"}
+    lacks = LACKS | {"resume": "the variant resume checks it"}
     return configured(options, Trainer, TrainingArguments, features, lacks)
 
 
-declare = functools.partial(
-    isoloss.subject, model="hf", uniform_rows=True, loss_resolution=RESOLUTION, dtypes=("fp32", "bf16")
-)
+declare = functools.partial(isoloss.subject, model="hf", uniform_rows=True, loss_resolution=RESOLUTION)
 
 
-# Resuming and evaluation have faults in releases whose training steps are right; docs/findings.md lists them.
 @declare(variant="training", cases=4, configure=functools.partial(configure, TRAINING))
-@declare(variant="resume", default=False, configure=functools.partial(configure, ("momentum", "schedule", "resume")))
-@declare(variant="evaluation", default=False, configure=functools.partial(configure, ("evaluation",)))
+@declare(variant="resume", focus="state/resume*", configure=functools.partial(configure, RESUMING))
+@declare(variant="evaluation", focus="state/evaluation*", configure=functools.partial(configure, ("evaluation",)))
 def train(case: isoloss.Case) -> None:
     run(case, build)

@@ -10,11 +10,11 @@ import isoloss
 from isoloss.adapters import deepspeed_options, hf_trainer
 from isoloss.adapters.deepspeed_setup import FP16_NOTES
 from isoloss.adapters.deepspeed_zero import factor, fp16_config
+from isoloss.adapters.option_rules import refusal
 from isoloss.adapters.trainer_options import FEATURES, LACKS, configured
 from isoloss.adapters.trainer_run import RESOLUTION, run
 
 SCALING = ("static-scale", "dynamic-scale")
-MAIN_STAGES = (2, 3)  # A case costs several times as much as on the bare engine, whose subject runs all four.
 
 
 def build(case: isoloss.Case) -> Any:
@@ -40,17 +40,23 @@ def train(case: isoloss.Case) -> None:
 def configure(stage: int, features: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any] | None:
     own: dict[str, Any] = {name: options.pop(name) for name in ("stage", "config") if name in options}
     by_dtype = {dtype: deepspeed_options.configure(stage, dtype, (), own) for dtype in ("fp32", "bf16", "fp16")}
+    for name in options:
+        if name.startswith(("ddp_", "fsdp")):
+            raise refusal(name, "DeepSpeed takes the place of DDP and FSDP")
     kept = {dtype: changes for dtype, changes in by_dtype.items() if changes}
+    for dtype in ("bf16", "fp16"):
+        if isinstance(options.get(dtype), bool):
+            is_wanted = options.pop(dtype)
+            kept = {each: changes for each, changes in kept.items() if (each == dtype) == is_wanted}
     if not kept:
         return None
     has_fp16 = "fp16" in kept
-    lacks = LACKS | dict.fromkeys(SCALING, "the config does not enable fp16")
-    lacks["evaluation"] = "Trainer evaluates without training only on ZeRO-3: pass --variant evaluation --suite state"
+    lacks = LACKS | dict.fromkeys(SCALING, "the options do not enable fp16")
+    lacks["evaluation"] = "Trainer evaluates without training only on ZeRO-3, which the variant evaluation checks"
     features = tuple(feature for feature in features if has_fp16 or feature not in SCALING)
     declared = configured(options, Trainer, TrainingArguments, features, lacks)
     engine = next(iter(kept.values()))
     return declared | {
-        "default": "evaluation" not in features and (bool(own) or stage in MAIN_STAGES),
         "dtypes": tuple(kept),
         "options": declared["options"] | engine["options"],
         "notes": (*declared["notes"], *engine["notes"], *(FP16_NOTES if has_fp16 else ())),
@@ -58,6 +64,6 @@ def configure(stage: int, features: tuple[str, ...], options: dict[str, Any]) ->
 
 
 declare = functools.partial(isoloss.subject, model="hf", uniform_rows=True, loss_resolution=RESOLUTION, cases=2)
-declare(variant="evaluation", configure=functools.partial(configure, 3, ("evaluation",)))(train)
+declare(variant="evaluation", focus="state/evaluation*", configure=functools.partial(configure, 3, ("evaluation",)))(train)
 for stage in reversed(deepspeed_options.STAGES):
     declare(variant=f"zero{stage}", configure=functools.partial(configure, stage, (*FEATURES, *SCALING)))(train)

@@ -8,20 +8,34 @@ import lightning.pytorch
 
 import isoloss
 from isoloss.adapters.lightning_module import TRAINING_NAMES, VALIDATION_NAMES, package_of, takes_model
+from isoloss.adapters.option_rules import CLIPPING, NO_EFFECT, NO_OUTPUT, OPTIMIZER, SPLIT, is_on_cpu, reason_for, refusal
 
 OF_MODULE = {"module": str, "init": dict, "model_name": str, "model_kind": str, "loss_name": str, "val_loss_name": str}
 PRECISIONS = {"32-true": "fp32", "32": "fp32", "bf16-mixed": "bf16", "16-mixed": "fp16"}
 OVERRIDDEN = {
-    "the case sets it": "accelerator devices num_nodes strategy plugins accumulate_grad_batches "
-    "use_distributed_sampler",
-    "clipping would hide a gradient of the wrong size": "gradient_clip_val gradient_clip_algorithm",
-    "some cases overflow on purpose": "detect_anomaly",
-    "every batch must run once": "fast_dev_run overfit_batches max_epochs min_epochs max_steps min_steps max_time "
-    "limit_train_batches limit_val_batches val_check_interval",
-    "isoloss reads every step's log and writes nothing else": "logger log_every_n_steps barebones callbacks "
-    "default_root_dir enable_checkpointing enable_progress_bar enable_model_summary model_registry",
+    SPLIT: "devices num_nodes accumulate_grad_batches use_distributed_sampler",
+    OPTIMIZER: "max_epochs min_epochs max_steps min_steps",
+    CLIPPING: "gradient_clip_val gradient_clip_algorithm",
 }
-REASONS = {name: reason for reason, names in OVERRIDDEN.items() for name in names.split()}
+HONOURED = ("inference_mode", "deterministic", "profiler")
+REFUSED = {
+    "the cases run under DDP, on the device that --device names": "accelerator strategy plugins",
+    "some cases overflow on purpose": "detect_anomaly",
+    "every batch of a case must run once": "fast_dev_run overfit_batches max_time limit_* *val_*",
+    "an option cannot hold a callback; return it from your module's configure_callbacks": "callbacks",
+    NO_OUTPUT: "logger log_every_n_steps barebones default_root_dir enable_* model_registry",
+}
+# Where a case departs from the argument's default.
+IN_EFFECT = {"strategy": "ddp", "log_every_n_steps": 1} | dict.fromkeys(
+    ("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+)
+WEIGHTING = (
+    "Lightning averages what training_step returns, so the module must weigh its micro-batches itself, as WholeWindow "
+    "in isoloss's examples/lightning_module.py does."
+)
+FIXES = dict.fromkeys(
+    ("mean-of-means", "mean-of-rank-means", "short-window-divisor", "loss-last-micro-batch"), WEIGHTING
+) | {"schedule-on-skip": "WholeWindow in isoloss's examples/lightning_module.py overrides lr_scheduler_step for this."}
 FEATURES = ("dynamic-scale", "clipping", "momentum", "schedule", "resume")
 OUTPUT_FEATURES = ("output-forms", "two-heads", "unused-output", "unused-parameter")
 LACKS = {
@@ -37,7 +51,13 @@ def trainer_arguments(options: dict[str, Any]) -> dict[str, Any]:
             raise isoloss.UsageError(
                 f"--option: lightning has no '{name}'; it takes {', '.join(OF_MODULE)} and the Trainer's arguments"
             )
-    arguments = {name: value for name, value in options.items() if name in known.keys() - {"precision", *REASONS}}
+    in_effect = {name: each.default for name, each in known.items()} | IN_EFFECT
+    in_effect["accelerator"] = "cpu" if is_on_cpu() else "cuda"
+    for name, value in options.items():
+        is_handled = name in (*OF_MODULE, *HONOURED, "precision") or reason_for(name, OVERRIDDEN)
+        if not is_handled and value != in_effect[name]:
+            raise refusal(name, reason_for(name, REFUSED) or NO_EFFECT)
+    arguments = {name: value for name, value in options.items() if name in HONOURED}
     if arguments:
         try:
             lightning.pytorch.Trainer(accelerator="cpu", logger=False, enable_checkpointing=False, **arguments)
@@ -75,8 +95,7 @@ def module_notes(found: Any, options: dict[str, Any]) -> list[str]:
         loss += "; in validation, as " + (options.get("val_loss_name") or f"the first of {', '.join(VALIDATION_NAMES)}")
     return [
         f"{found.__name__} gets the case's model {place}. Its loss is what it logs as {loss}.",
-        "Its configure_optimizers is replaced by plain SGD, and its configure_gradient_clipping and "
-        "configure_callbacks by Lightning's defaults.",
+        "Its configure_optimizers is replaced by plain SGD, and its configure_gradient_clipping by Lightning's default.",
     ]
 
 
@@ -99,7 +118,7 @@ def configure(options: dict[str, Any], variant: str) -> dict[str, Any] | None:
             raise isoloss.UsageError(f"--option: {name} describes your own module; add --option module=FILE.py:CLASS")
     kept = {name: options[name] for name in OF_MODULE if name in options} | {"trainer": trainer_arguments(options)}
     dtypes, lacks = dtypes_of(options), dict(LACKS)
-    notes = [f"The option {name} is overridden: {REASONS[name]}." for name in options if name in REASONS]
+    notes = [f"The option {name} is overridden: {reason}." for name in options if (reason := reason_for(name, OVERRIDDEN))]
     if variant == "self-log":
         # Its one fault would fail every further loss property, and hide whatever else is wrong there.
         lacks = (
@@ -113,6 +132,8 @@ def configure(options: dict[str, Any], variant: str) -> dict[str, Any] | None:
     if "module" in options:
         kept = {"init": {}, "model_name": "model", "model_kind": "plain"} | kept
         found = module_class(kept)
+        if "val_loss_name" in options and not validates(found):
+            raise refusal("val_loss_name", f"{found.__name__} has no validation_step")
         variant = "module"
         features += ["evaluation"] if validates(found) else []
         lacks |= dict.fromkeys(OUTPUT_FEATURES, "your module decides what the model must return")
@@ -123,6 +144,7 @@ def configure(options: dict[str, Any], variant: str) -> dict[str, Any] | None:
         notes.append("self-log gives self.log each micro-batch's loss, and window-log gives it the window's mean.")
     return {
         "variant": variant,
+        "averages_means": "module" not in options,
         "options": kept,
         "model": kept.get("model_kind", "plain"),
         "dtypes": dtypes,

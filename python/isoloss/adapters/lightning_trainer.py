@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import isoloss
 from isoloss.adapters.lightning_module import loss_among, package_of, users_module
-from isoloss.adapters.lightning_options import configure
+from isoloss.adapters.lightning_options import FIXES, configure
 
 
 class Module(lightning.pytorch.LightningModule):
@@ -147,13 +147,17 @@ def evaluate(case: isoloss.Case) -> None:
 
 
 @isoloss.subject(
-    variant="self-log", reduction="batch-mean", cases=3, configure=lambda options: configure(options, "self-log")
+    variant="self-log",
+    averages_means=True,
+    cases=3,
+    fixes=FIXES,
+    configure=lambda options: configure(options, "self-log"),
 )
 @isoloss.subject(
     variant="window-log",
-    reduction="batch-mean",
     cases=3,
     uniform_rows=True,
+    fixes=FIXES,
     configure=lambda options: configure(options, "window-log"),
 )
 def train(case: isoloss.Case) -> None:

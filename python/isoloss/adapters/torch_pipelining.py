@@ -116,6 +116,7 @@ def train(case: isoloss.Case) -> None:
         losses = run(case, schedule, window)
         count = torch.stack([case.counts(batch)["loss"] for batch in window]).sum()
         dist.all_reduce(count, group=mesh.get_group(1))
+        count.clamp_(min=1)
         for parameter in stage.submod.parameters():
             if parameter.grad is not None:
                 dist.all_reduce(parameter.grad, group=mesh.get_group(1))

@@ -31,7 +31,7 @@ def require_same_targets(collator: Collator, samples: list[Any]) -> None:
         wanted = [label for label in sample["labels"][1:] if label != -100]
         labels = torch.as_tensor(collator([dict(sample)])["labels"])[0, 1:]
         if labels[labels != -100].tolist() != wanted:
-            raise isoloss.Unsupported("the collator makes its own labels, so the case's loss does not apply")
+            raise isoloss.SetupError("the collator makes its own labels; give one that keeps those of its samples")
 
 
 def collator_of(case: isoloss.Case, model: Any) -> Collator:

@@ -2,12 +2,23 @@
 
 import dataclasses
 import difflib
-import fnmatch
 import inspect
 import tempfile
 from typing import Any
 
 import isoloss
+from isoloss.adapters.option_rules import (
+    CLIPPING,
+    NEEDS_GPU,
+    NO_EFFECT,
+    NO_OUTPUT,
+    OPTIMIZER,
+    SPLIT,
+    is_among,
+    is_on_cpu,
+    reason_for,
+    refusal,
+)
 
 FEATURES = ("output-forms", "unused-output", "unused-parameter", "clipping", "momentum", "schedule", "resume")
 LACKS = {
@@ -15,35 +26,83 @@ LACKS = {
     "scale-loss": "Trainer scales the loss inside training_step, and has no scale_loss",
     "static-scale": "Trainer has no static fp16 factor",
     "dynamic-scale": "Trainer scales an fp16 loss only on a GPU, and TrainingArguments has no field for the factor",
-    "evaluation": "evaluation is checked apart: pass --variant evaluation --suite state",
+    "evaluation": "the variant evaluation checks it",
     "pipeline": "Trainer has no pipeline parallelism",
 } | dict.fromkeys(
     ("log-probs", "reward", "ppo-actor", "ppo-critic", "advantages"), "this trainer computes no RLHF loss"
 )
+FIXES = {"eval-tail": "CountingTrainer in isoloss's examples/custom_trainer.py evaluates in that way."}
 
 _OVERRIDDEN = {
-    "each case sets the split, the dtype and the samples": (
-        "per_device_*_batch_size gradient_accumulation_steps auto_find_batch_size num_train_epochs max_steps use_cpu "
-        "no_cuda bf16* fp16* tf32 train_sampling_strategy group_by_length ignore_data_skip dataloader_* "
-        "remove_unused_columns *packing* max_length shuffle_dataset dataset_kwargs *_only_loss"
+    SPLIT: "per_device_*_batch_size gradient_accumulation_steps auto_find_batch_size",
+    OPTIMIZER: "optim optim_* adam_* adafactor learning_rate weight_decay lr_scheduler_* warmup_* num_train_epochs "
+    "max_steps",
+    CLIPPING: "max_grad_norm",
+}
+_HONOURED = (
+    "average_tokens_across_devices label_smoothing_factor label_names bf16 use_cache seed full_determinism "
+    "*_checkpointing *_checkpointing_kwargs torch_compile* torch_empty_cache_steps accelerator_config "
+    "ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph "
+    "prediction_loss_only eval_do_concat_batches eval_use_gather_object eval_accumulation_steps "
+    "restore_callback_states_from_checkpoint include_num_input_tokens_seen skip_memory_metrics log_level* "
+    "padding_free pad_to_multiple_of"
+)
+_HONOURED_ON_GPU = "fsdp fsdp_config use_liger_kernel liger_kernel_config activation_offloading"
+_REFUSED = {
+    NEEDS_GPU: _HONOURED_ON_GPU,
+    "the reference is the plain cross-entropy": "loss_type neftune_noise_alpha router_aux_loss_coef",
+    "each case brings its own samples, tokenized, labelled and in order": (
+        "*packing* max_length truncation_mode shuffle_dataset dataset_* *_only_loss chat_template_path *_token "
+        "train_sampling_strategy group_by_length length_column_name data_seed dataloader_* remove_unused_columns"
     ),
-    "only plain SGD shows the gradient": (
-        "optim optim_* adam_* adafactor learning_rate lr_scheduler_* warmup_* weight_decay max_grad_norm"
+    "each case builds its own model; --model chooses another": "model_init_kwargs trust_remote_code",
+    "Trainer is checked in fp32 and under bf16 autocast, and in fp16 only by hf-trainer-deepspeed": (
+        "fp16* bf16_* tf32"
     ),
-    "the loss must be the plain cross-entropy": "neftune_noise_alpha loss_type",
-    "the ranks are already running, over Gloo or NCCL": "ddp_backend ddp_timeout",
-    "each step's loss is read as it is logged, and nothing is kept or sent": (
-        "output_dir logging_* save_* eval_strategy evaluation_strategy eval_on_start load_best_model_at_end "
-        "resume_from_checkpoint report_to push_to_hub* hub_* disable_tqdm"
+    "the ranks are already running, on the device that --device names": (
+        "ddp_backend ddp_timeout local_rank use_cpu no_cuda parallelism_config"
     ),
+    "the case says when to evaluate, save and resume": (
+        "eval_* evaluation_strategy save_* resume_from_checkpoint ignore_data_skip load_best_model_at_end do_*"
+    ),
+    NO_OUTPUT: "output_dir logging_* report_to push_to_hub* hub_* disable_tqdm",
+}
+# Where a case departs from the field's default.
+_IN_EFFECT = {
+    "logging_steps": 1,
+    "logging_nan_inf_filter": False,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "tf32": False,
+    "dataloader_pin_memory": False,
+    "train_sampling_strategy": "sequential",
+    "max_length": None,
+    "dataset_kwargs": {"skip_prepare_dataset": True},
+    "remove_unused_columns": False,
 }
 
 
-def _reason_to_override(name: str) -> str | None:
-    for reason, patterns in _OVERRIDDEN.items():
-        if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split()):
-            return reason
-    return None
+def _is_honoured(name: str) -> bool:
+    return is_among(name, _HONOURED) or (is_among(name, _HONOURED_ON_GPU) and not is_on_cpu())
+
+
+def _is_in_effect(name: str, value: Any, kind: Any) -> bool:
+    """Whether every case runs with this value anyway."""
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    return bool(value == (defaults | _IN_EFFECT | {"use_cpu": is_on_cpu()})[name])
+
+
+def _without_split(config: Any) -> tuple[dict[str, Any], list[str]]:
+    """An accelerator_config without what would change the split, and the names of that."""
+    if not isinstance(config, dict) or not isinstance(config.get("gradient_accumulation_kwargs") or {}, dict):
+        raise isoloss.UsageError(f"--option accelerator_config must be a JSON object of its fields, but is {config!r}")
+    split = ("split_batches", "dispatch_batches", "even_batches", "num_steps")
+    accumulation = config.get("gradient_accumulation_kwargs") or {}
+    kept = {name: value for name, value in config.items() if name not in split}
+    if accumulation:
+        kept["gradient_accumulation_kwargs"] = {name: each for name, each in accumulation.items() if name not in split}
+    return kept, [name for name in split if name in config or name in accumulation]
 
 
 def _check_fields(given: dict[str, Any], kind: Any) -> None:
@@ -66,8 +125,6 @@ def _check_fields(given: dict[str, Any], kind: Any) -> None:
 def _check_values(arguments: dict[str, Any], kind: Any) -> None:
     if not 0 <= (smoothing := arguments.get("label_smoothing_factor", 0)) < 1:
         raise isoloss.UsageError(f"--option label_smoothing_factor must be in [0, 1), but is {smoothing}")
-    if "deepspeed" in arguments:
-        raise isoloss.UsageError("--option deepspeed: check hf-trainer-deepspeed, with --option config=FILE.json")
     # Asking whether the GPU has TF32 would start CUDA, which the forked ranks could then not use.
     tried = {name: value for name, value in arguments.items() if not name.startswith("torch_compile")}
     with tempfile.TemporaryDirectory() as folder:
@@ -82,7 +139,13 @@ def _check_trainer(name: str, base: type) -> None:
     found = isoloss.load(name)
     if not (isinstance(found, type) and issubclass(found, base)):
         raise isoloss.UsageError(f"--option trainer: '{name}' must be a subclass of {base.__name__}")
-    if base.__name__ != "SFTTrainer" and any(each.__name__ == "SFTTrainer" for each in found.__mro__):
+    of_trl = [each.__name__ for each in found.__mro__ if each.__module__.startswith("trl.") and issubclass(each, base)]
+    if of_trl and of_trl[0] != "SFTTrainer":
+        raise isoloss.UsageError(
+            f"'{name}' is a {of_trl[0]}, which trains on other data than a case's tokens and labels; "
+            "check its loss in a loop of your own, as docs/your-loop.md shows"
+        )
+    if of_trl and base.__name__ != "SFTTrainer":
         raise isoloss.UsageError(f"--option trainer: '{name}' is an SFTTrainer; check trl-sft with it")
 
 
@@ -104,8 +167,20 @@ def configured(
     given = dict(options)
     trainer, collator = (str(given.pop(name, "")) for name in ("trainer", "collator"))
     _check_fields(given, kind)
-    notes = [f"{name} is overridden: {reason}." for name in given if (reason := _reason_to_override(name))]
-    arguments = {name: value for name, value in given.items() if not _reason_to_override(name)}
+    if "deepspeed" in given:
+        raise isoloss.UsageError("--option deepspeed: check hf-trainer-deepspeed, with --option config=FILE.json")
+    notes, arguments = [], {}
+    for name, value in given.items():
+        if reason := reason_for(name, _OVERRIDDEN):
+            notes.append(f"{name} is overridden: {reason}.")
+        elif _is_honoured(name):
+            arguments[name] = value
+        elif not _is_in_effect(name, value, kind):
+            raise refusal(name, reason_for(name, _REFUSED) or NO_EFFECT)
+    if "accelerator_config" in arguments:
+        arguments["accelerator_config"], names = _without_split(arguments["accelerator_config"])
+        notes += [f"{name} is overridden: {SPLIT}." for name in names]
+    dtypes = {None: ("fp32", "bf16"), False: ("fp32",), True: ("bf16",)}[arguments.pop("bf16", None)]
     if arguments:
         _check_values(arguments, kind)
     if collator:
@@ -119,10 +194,6 @@ def configured(
         dropped |= dict.fromkeys(("unused-output", "unused-parameter"), "ddp_find_unused_parameters is off")
     if arguments.get("ddp_static_graph"):
         dropped["unused-parameter"] = "under ddp_static_graph every micro-batch must use the same parameters"
-    if "accelerator_config" in arguments:
-        notes.append("split_batches and dispatch_batches are overridden: each case deals out the batches.")
-    if arguments.get("fsdp"):
-        notes.append("On a CPU, Accelerate ignores fsdp and shards nothing. The subject fsdp2 does shard there.")
     if arguments.get("average_tokens_across_devices") is False:
         notes.append("average_tokens_across_devices=false asks for a mean on each rank, which is no token-mean.")
     if trainer:
@@ -131,8 +202,10 @@ def configured(
         dropped["output-forms"] = "a subclass may rely on the model's own output"
     return {
         "options": {"arguments": arguments, "trainer": trainer, "collator": collator},
+        "dtypes": dtypes,
         "label_smoothing": smoothing,
         "notes": tuple(notes),
         "features": tuple(feature for feature in features if feature not in dropped),
         "lacks": dropped | lacks,
+        "fixes": FIXES,
     }

@@ -12,6 +12,7 @@ import transformers
 from transformers import TrainerCallback
 
 import isoloss
+from isoloss.adapters.first_step import OTHER_DATA, described, expect_first_step
 
 # Releases before 5 round the training loss before anybody sees it.
 RESOLUTION = 1e-4 if int(transformers.__version__.split(".")[0]) < 5 else 0.0
@@ -47,13 +48,20 @@ class Report(TrainerCallback):
 
 
 @contextlib.contextmanager
-def setting_up() -> Iterator[None]:
+def setting_up(case: isoloss.Case) -> Iterator[None]:
     """What goes wrong before the first batch says nothing about the loss."""
     try:
         yield
     except (isoloss.SetupError, isoloss.Unsupported):
         raise
     except Exception as error:
+        if case.options["trainer"]:
+            found = isoloss.load(case.options["trainer"])
+            raise isoloss.SetupError(
+                f"building {found.__name__} raised {described(error, found)} with transformers "
+                f"{transformers.__version__}: give a subclass that needs no arguments but model, args, train_dataset "
+                "and data_collator"
+            ) from None
         cause = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
         raise isoloss.SetupError(
             f"building the trainer raised {cause} (with transformers {transformers.__version__})"
@@ -85,8 +93,6 @@ def training_arguments(case: isoloss.Case, kind: Any, **more: Any) -> Any:
         disable_tqdm=True,
         **(more | case.options["arguments"]),
     )
-    if "accelerator_config" in case.options["arguments"]:
-        arguments.accelerator_config.split_batches = arguments.accelerator_config.dispatch_batches = False
     if arguments.world_size != case.world_size:
         raise isoloss.SetupError(f"Trainer sees {arguments.world_size} of the {case.world_size} ranks")
     return arguments
@@ -130,9 +136,21 @@ def expect_order(case: isoloss.Case, trainer: Any) -> None:
     trainer.data_collator = checked
 
 
+def expect_own_steps(case: isoloss.Case, trainer: Any) -> None:
+    if not case.options["trainer"]:
+        return
+    found = isoloss.load(case.options["trainer"])
+    expect_first_step(trainer, "training_step", found, lambda _: OTHER_DATA)
+    in_evaluation = "in evaluation, compute_loss must honour return_outputs; --variant training checks training alone"
+    expect_first_step(
+        trainer, "prediction_step", found, lambda error: OTHER_DATA if isinstance(error, KeyError) else in_evaluation
+    )
+
+
 def run(case: isoloss.Case, build: Callable[[isoloss.Case], Any], factor_of: FactorOf | None = None) -> None:
-    with setting_up():
+    with setting_up(case):
         trainer = build(case)
+    expect_own_steps(case, trainer)
     if case.evaluating:
         case.report(trainer.evaluate(trainer.train_dataset)["eval_loss"], trainer.model_wrapped)
         return
@@ -141,7 +159,7 @@ def run(case: isoloss.Case, build: Callable[[isoloss.Case], Any], factor_of: Fac
     trainer.train()
     if case.resume_after:
         dist.barrier()  # A new job would start only once every rank has saved.
-        with setting_up():
+        with setting_up(case):
             trainer = build(case)
         trainer.add_callback(Report(case, trainer, factor_of))
         trainer.train(resume_from_checkpoint=True)

@@ -25,6 +25,17 @@ def tokenizer() -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<pad>")
 
 
+def require_suitable(case: isoloss.Case, collates: bool) -> None:
+    if not case.shifts_labels:
+        raise isoloss.Unsupported("SFTTrainer takes the next-token loss, and this model does not shift its labels")
+    for name in ("padding_free", "pad_to_multiple_of"):
+        if case.options["arguments"].get(name) and not collates:
+            raise isoloss.SetupError(
+                f"{name} needs TRL's own collator, which runs only for a Llama and without --option collator; "
+                "leave it out to check the rest"
+            )
+
+
 def build(case: isoloss.Case) -> Any:
     arguments = training_arguments(
         case, SFTConfig, max_length=None, dataset_kwargs={"skip_prepare_dataset": True}, remove_unused_columns=False
@@ -32,6 +43,7 @@ def build(case: isoloss.Case) -> Any:
     model = case.model()
     # TRL's collator reads no attention mask, so it can serve only where the samples' padding can be taken off.
     collates = ignores_padding(model) and not case.options["collator"]
+    require_suitable(case, collates)
     trainer = trainer_class(case, SFTTrainer)(
         model=model,
         args=arguments,
@@ -49,13 +61,12 @@ def build(case: isoloss.Case) -> Any:
     model="hf",
     uniform_rows=True,
     loss_resolution=RESOLUTION,
-    dtypes=("fp32", "bf16"),
     cases=3,
     configure=lambda options: configured(options, SFTTrainer, SFTConfig, FEATURES, SFT_LACKS),
 )
 @isoloss.subject(
     variant="evaluation",
-    default=False,
+    focus="state/evaluation*",
     model="hf",
     uniform_rows=True,
     loss_resolution=RESOLUTION,

@@ -15,6 +15,7 @@ from isoloss.errors import SetupError
 Builder = Callable[[], nn.Module]  # It can be pickled.
 
 _RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|jitter")
+_ROUTER_LOSS_WEIGHT = re.compile(r"(router_\w+|aux|moe)_loss_(coef|weight|alpha)")
 _EMBEDDING_SPREAD = 0.3
 _GAIN = 0.6
 
@@ -80,11 +81,32 @@ def _switch_off_randomness(model: nn.Module) -> None:
             settings["use_cache"] = False
 
 
-def build(builder: Builder, style: str) -> nn.Module:
+def _switch_off_router_loss(model: nn.Module) -> None:
+    for settings in settings_of(model):
+        settings |= dict.fromkeys(filter(_ROUTER_LOSS_WEIGHT.fullmatch, map(str, settings)), 0.0)
+
+
+def router_loss_weights(model: nn.Module) -> list[str]:
+    """The settings that give weight to the loss which balances the model's experts, if it has any."""
+    if not any(re.search(r"expert|router|moe", name, re.IGNORECASE) for name, _ in model.named_parameters()):
+        return []
+    names = (name for settings in settings_of(model) for name, value in settings.items() if _is_positive(value))
+    return sorted(set(filter(_ROUTER_LOSS_WEIGHT.fullmatch, names)))
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, int | float) and value > 0
+
+
+def as_given(builder: Builder) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = builder().float()
+        return builder().float()
+
+
+def adapted(model: nn.Module, style: str) -> nn.Module:
     _switch_off_randomness(model)
+    _switch_off_router_loss(model)
     return (LogitsOnly(model) if style == "plain" and is_hugging_face(model) else model).train()
 
 

@@ -59,27 +59,41 @@ def _by_class_name(name: str) -> tuple[Any, Any]:
 def _by_repository(name: str, trust_remote_code: bool) -> tuple[Any, Any]:
     if (Path(name).exists() or name.startswith((".", "/", "~"))) and not (Path(name) / "config.json").is_file():
         raise SetupError(f"'{name}' is no folder with a config.json; give one that save_pretrained wrote")
-    needs_trust = SetupError(f"'{name}' needs the code in its repository; read it, then add --trust-remote-code")
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:
         if "trust_remote_code" in str(error):
-            raise needs_trust from error
+            raise _needs_trust(name) from error
         raise SetupError(
             f"cannot read the configuration of '{name}' ({one_line(error)}); check the hub id, or give a folder"
         ) from error
 
+    return _class_of(name, config, trust_remote_code), config
+
+
+def _needs_trust(name: str) -> SetupError:
+    return SetupError(f"'{name}' needs the code in its repository; read it, then add --trust-remote-code")
+
+
+def _class_of(name: str, config: Any, trust_remote_code: bool) -> Any:
+    """The class that the checkpoint names. Only if it names none does its model type decide."""
+    named = (config.architectures or [None])[0]
     remote = [reference for kind, reference in getattr(config, "auto_map", {}).items() if kind in _KINDS]
-    if remote and trust_remote_code:
-        return get_class_from_dynamic_module(remote[0], name), config
-    named = [each for each in config.architectures or () if each in architectures()]
-    named += [kind[config.model_type] for kind in _KINDS.values() if config.model_type in kind]
-    # A class of the same model type is not the repository's own.
-    if remote and not set(config.architectures or ()) & set(named):
-        raise needs_trust
-    if not named:
-        raise SetupError(f"'{name}' is a {config.model_type} model; give a causal, masked or seq2seq language model")
-    return getattr(transformers, named[0]), config
+    own = [reference for reference in remote if named in (None, reference.rpartition(".")[2])]
+    is_built_in = named in architectures()
+    if trust_remote_code and (own or (remote and is_built_in)):
+        return get_class_from_dynamic_module((own or remote)[0], name)
+    if is_built_in:
+        return getattr(transformers, named)
+    if own:
+        raise _needs_trust(name)
+    of_type = [kind[config.model_type] for kind in _KINDS.values() if config.model_type in kind]
+    if named or not of_type:
+        raise SetupError(
+            f"'{name}' is a {named or config.model_type + ' model'}, and only causal, masked and sequence-to-sequence "
+            "language models can be checked; give one of those"
+        )
+    return getattr(transformers, of_type[0])
 
 
 def _from_config(model_class: Any, config: Any) -> nn.Module:
@@ -96,16 +110,26 @@ def _pretrained(model_class: Any, name: str, **keywords: Any) -> nn.Module:
     return model
 
 
-def _require_small(model_class: Any, config: Any) -> None:
+def _outline(model_class: Any, config: Any) -> nn.Module:
     with torch.device("meta"):
-        outline = _from_config(model_class, config)
+        return _from_config(model_class, config)
+
+
+def _kinds_of_module(model: nn.Module) -> set[str]:
+    return {type(module).__name__ for module in model.modules() if any(True for _ in module.parameters())}
+
+
+def _shrunk_builder(model_class: Any, config: Any, uncut: Any) -> Builder:
+    outline = _outline(model_class, config)
     size = sum(tensor.numel() for tensor in (*outline.parameters(), *outline.buffers()))
     if size > _MOST_SHRUNK_VALUES:
         raise Unsupported(f"it could not be shrunk below {size:,} values")
-
-
-def _shrunk_builder(model_class: Any, config: Any) -> Builder:
-    _require_small(model_class, config)
+    try:
+        lost = _kinds_of_module(_outline(model_class, uncut)) - _kinds_of_module(outline)
+    except Exception:  # Some default configurations hold together only once their layers are cut.
+        lost = set()
+    if lost:
+        raise ValueError(f"cutting its layers loses {', '.join(sorted(lost))}")
     return functools.partial(_from_config, model_class, config)
 
 
@@ -126,4 +150,5 @@ def attempts(name: str, real_weights: bool, trust_remote_code: bool) -> list[Cal
     model_class, config = _by_class_name(name) if is_class_name else _by_repository(name, trust_remote_code)
     if real_weights:
         return [functools.partial(_pretrained_builder, model_class, name, trust_remote_code)]
-    return [functools.partial(_shrunk_builder, model_class, small) for small in shrunk(config)]
+    forms = list(shrunk(config))
+    return [functools.partial(_shrunk_builder, model_class, small, forms[-1]) for small in forms]

@@ -20,18 +20,15 @@ class Inputs:
     decoder: list[int] | None = None  # a sequence-to-sequence model's start and padding ids
 
     def translate(self, sample: Sample) -> Sample:
-        labels = [self._label(position, token) for position, token in enumerate(sample["labels"])]
+        # A model that does not shift gets each label one place earlier. The sample keeps its number of targets, and
+        # position 0 holds one, which a framework that shifts the labels to count them would miss.
+        given = sample["labels"] if self.shifts else [*sample["labels"][1:], NO_TARGET]
+        labels = [NO_TARGET if token == NO_TARGET else self.ids[token] for token in given]
         translated = sample | {"input_ids": [self.ids[token] for token in sample["input_ids"]], "labels": labels}
         if self.decoder:
             start, padding = self.decoder
             translated["decoder_input_ids"] = [start, *(padding if each == NO_TARGET else each for each in labels[:-1])]
         return translated
-
-    def _label(self, position: int, token: int) -> int:
-        if token == NO_TARGET or (position == 0 and not self.shifts):
-            return NO_TARGET
-        # A model that sees the very token that it must predict would have next to no loss.
-        return self.ids[token if self.shifts else token % _TOKENS + 1]
 
 
 def safe_ids(vocab_size: int, special: Collection[int]) -> list[int]:

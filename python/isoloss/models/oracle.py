@@ -78,8 +78,19 @@ def _note(model: nn.Module, origin: str, size: int, left: prepared.Prepared) -> 
     return f"The model is {name}, {origin}: {', '.join(parts)}."
 
 
+def _left_out(model: nn.Module) -> str:
+    """What keeps a model from passing, though its failures stand."""
+    names = " and ".join(building.router_loss_weights(model))
+    return names and (
+        "its router loss was not checked: that depends on which samples share a micro-batch, so it has no reference; "
+        f"to check the rest alone, give a model whose configuration sets {names} to 0"
+    )
+
+
 def _prepare_with(builder: building.Builder, models: Mapping[str, Any], style: str, origin: str) -> dict[str, Any]:
-    model = building.build(builder, style)
+    model = building.as_given(builder)
+    left_out = _left_out(model) if style == "hf" else ""  # Other subjects take their own loss from the logits.
+    model = building.adapted(model, style)
     if not models["real_weights"]:
         building.redraw_weights(model)
     inputs, in_fp32 = trust.trusted_inputs(model, style, _inputs(model, style))
@@ -96,7 +107,7 @@ def _prepare_with(builder: building.Builder, models: Mapping[str, Any], style: s
     return {
         "weights": _encoded(parameters, sample_size),
         "values": {"sampled": [1] if sample_size else []},
-        "texts": {"note": _note(model, origin, size, left)},
+        "texts": {"note": _note(model, origin, size, left), "left_out": left_out},
     }
 
 

@@ -53,7 +53,7 @@ class Prepared:
         return result
 
     def model(self) -> nn.Module:
-        model = building.build(self.builder(), self.style)
+        model = building.adapted(building.as_given(self.builder()), self.style)
         saved = torch.load(Path(self.folder) / "tensors.pt", mmap=True, weights_only=True)
         for name, tensor in _tensors(model).items():
             tensor.copy_(saved[name])

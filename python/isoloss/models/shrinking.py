@@ -15,6 +15,7 @@ _MOST_LAYERS = 4
 
 _DEPTH = re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?(layers?|blocks)|(en|de)coder_layers|depth|.*_per_stack")
 _LAYER_NUMBERS = re.compile(r".*(_layers|layer_ids|layer_indices)")
+_PERIOD = re.compile(r".*_layer_(period|interval|step)|.*_sparse_step|.*_every_n_layers")
 # The first pattern that matches a field's whole name gives its greatest value.
 _LIMITS = [
     (re.compile(pattern), limit)
@@ -77,6 +78,12 @@ def _cut_layers(fields: dict[str, Any], copies: int) -> None:
     for name in ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index"):
         if _is_count(fields.get(name)):
             fields[name] = 1
+    # In other hybrids, the kinds follow from a period.
+    for name, value in fields.items():
+        if _PERIOD.fullmatch(name) and _is_count(value):
+            fields[name] = min(value, 2)
+        elif name.endswith("_layer_offset") and _is_count(value):
+            fields[name] = value % 2
     if fields.get("num_kv_shared_layers"):
         fields["num_kv_shared_layers"] = 0
 
@@ -123,7 +130,7 @@ def _shrink(config: Any, copies: int | None) -> None:
 
 
 def shrunk(config: Any) -> Iterator[Any]:
-    """Small forms of `config` to try in turn. Some architectures tie layers of a kind, and some survive no cut."""
+    """Small forms of `config` to try in turn. Some architectures tie layers of a kind, and the last is uncut."""
     for copies in (1, 2, None):
         small = copy.deepcopy(config)
         _shrink(small, copies)

@@ -54,7 +54,7 @@ def _with_convention(model: nn.Module, inputs: Inputs) -> Inputs:
     for shifts in (False,) if inputs.decoder else (True, False):
         candidate = dataclasses.replace(inputs, shifts=shifts)
         batch = collate([candidate.translate(sample) for sample in _PROBE])
-        targets = (batch["labels"][:, 1:] != NO_TARGET).sum()
+        targets = (batch["labels"][:, int(shifts) :] != NO_TARGET).sum()
         logits, loss = forward(model, "hf", batch)
         assert loss is not None
         if not loss.isfinite().all():

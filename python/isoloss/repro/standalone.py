@@ -75,6 +75,7 @@ class Case(metaclass=_Facts):
             torch.manual_seed(0)
             model: nn.Module = own_model().float().train()
             building._switch_off_randomness(model)
+            building._switch_off_router_loss(model)
             if self.logits_only:
                 model = building.LogitsOnly(model)
         else:

@@ -128,7 +128,8 @@ def _adapter_of_class(found: type, name: str, options: dict[str, Any]) -> Adapte
         for adapter in ADAPTERS.values():
             for class_name, option in adapter.subclasses:
                 if base.__name__ == class_name and base.__module__.partition(".")[0] in adapter.packages:
-                    options[option] = name
+                    if options.setdefault(option, name) != name:
+                        raise UsageError(f"--option {option}: the subject '{name}' is that already; give only one")
                     return adapter
     known = ", ".join(class_name for adapter in ADAPTERS.values() for class_name, _ in adapter.subclasses)
     raise UsageError(f"'{name}' is a class; give a function, or a subclass of one of {known}")

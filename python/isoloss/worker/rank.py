@@ -102,7 +102,8 @@ def _run(subject: Subject, steps: Callable[[], Any]) -> dict[str, Any]:
             return {"status": "failed", "message": f"raised {one_line(error)}", "details": details}
         versions = ", ".join(f"{package} {version}" for package, version in subject.versions.items())
         message = str(error) if isinstance(error, SetupError) else f"{one_line(error)} (with {versions})"
-        return {"status": "error", "message": message, "details": details}
+        says_it_all = isinstance(error, SetupError) and error.__cause__ is None
+        return {"status": "error", "message": message, "details": "" if says_it_all else details}
 
 
 def main(subject: Subject, seat: Seat, folder: Path, supervisor: Connection) -> None:
