@@ -38,7 +38,8 @@ class Check {
     load(subject, run_);
     reports::SubjectInfo info{.name = subject.name};
     std::vector<Result> results;
-    if (subject.error) results = unjudged(settings_, {.message = subject.error->what(), .details = subject.error->details});
+    if (subject.error)
+      results = unjudged(settings_, {.message = subject.error->what(), .details = subject.error->details});
     const auto finish = [&] {
       subject.worker->stop();
       run_.add(info, std::move(results), subject.worker->log());
@@ -122,11 +123,11 @@ class Check {
     if (observed.status == Status::kError && !arguments_.is_sweep()) throw UsageError("--model: " + observed.message);
     if (observed.status != Status::kCompleted) {
       return unjudged(settings, {.variant = declaration.variant,
-                       .model = model,
-                       .reduction = name_of(settings_.reduction.value_or(declaration.reduction)),
-                       .verdict = observed.status == Status::kUnsupported ? not_checked() : Verdict::kError,
-                       .message = observed.message,
-                       .details = observed.details});
+                                 .model = model,
+                                 .reduction = name_of(settings_.reduction.value_or(declaration.reduction)),
+                                 .verdict = observed.status == Status::kUnsupported ? not_checked() : Verdict::kError,
+                                 .message = observed.message,
+                                 .details = observed.details});
     }
     if (!arguments_.is_sweep() && std::ranges::count(info.notes, prepared.note) == 0) {
       info.notes.push_back(prepared.note);
@@ -136,7 +137,8 @@ class Check {
     // A model too large to report whole takes a second or more a case.
     if (prepared.model.is_sampled) settings.cases = settings.cases.value_or(1);
     std::vector<Result> results = check_variant(info.name, variant, *model_oracle_, settings);
-    const bool is_declined = std::ranges::count(results, Verdict::kUnsupported, &Result::verdict) == std::ssize(results);
+    const bool is_declined =
+        std::ranges::count(results, Verdict::kUnsupported, &Result::verdict) == std::ssize(results);
     for (Result& result : results) {
       if (result.verdict == Verdict::kPass && !prepared.left_out.empty()) {
         result.verdict = not_checked();

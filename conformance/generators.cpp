@@ -60,7 +60,8 @@ Sample draw_sample(const Model& model, int targets, const Layout& layout, const 
 // How many of the remaining targets the first of the remaining rows gets.
 int draw_share(int targets, int rows, Counts counts) {
   if (rows == 1) return targets;
-  // Rows stay short, since a user's model may have few positions. They get ever fewer targets, so chunks of them differ.
+  // Rows stay short, since a user's model may have few positions. They get ever fewer targets, so chunks of them
+  // differ.
   if (counts == Counts::kThousands) return std::min(kMostTargets, ((3 * targets) + (2 * rows) - 1) / (2 * rows));
   if (is_first_case() && targets > rows) return between(2, targets - rows + 1);
   return between(0, targets);
@@ -186,12 +187,16 @@ Case draw_case(const Declaration& declaration, const Shape& shape) {
   for (int index = 0; index < shape.steps; ++index) {
     int length = shape.accumulation_steps;
     if (shape.short_window && index == shape.steps - 1) length = is_first_case() ? length - 1 : between(1, length - 1);
-    const std::vector<int> counts = draw_counts(declaration.equal_counts && shape.counts != Counts::kThousands ? Counts::kEqual : shape.counts, shape.world_size, length, index);
+    const std::vector<int> counts =
+        draw_counts(declaration.equal_counts && shape.counts != Counts::kThousands ? Counts::kEqual : shape.counts,
+                    shape.world_size, length, index);
     Step& step = c.steps.emplace_back(shape.world_size);
     for (size_t i = 0; i < counts.size(); ++i) {
       step[i / length].push_back(declaration.equal_counts && drawn > 0
                                      ? draw_alike(c.model, c.steps[0][0][0])
-                                     : draw_micro_batch(c.model, shape.rows.value_or(draw_rows(i)), shape.targets.value_or(counts[i]), shape.counts, allowed, drawn));
+                                     : draw_micro_batch(c.model, shape.rows.value_or(draw_rows(i)),
+                                                        shape.targets.value_or(counts[i]), shape.counts, allowed,
+                                                        drawn));
     }
   }
   return c;

@@ -13,7 +13,8 @@ namespace isoloss::conformance {
 // What a judge compared. The first also stands for a subject that did not get as far as a result.
 enum class Aspect : uint8_t { kSteps, kLoss, kUpdate, kReplicas, kOutputs, kForwards, kValue, kFinite };
 template <>
-inline constexpr std::array kNames<Aspect>{"steps", "loss", "update", "replicas", "outputs", "forwards", "value", "finite"};
+inline constexpr std::array kNames<Aspect>{"steps",   "loss",     "update", "replicas",
+                                           "outputs", "forwards", "value",  "finite"};
 
 struct Judgement {
   enum class Outcome : uint8_t { kHolds, kFails, kInconclusive };

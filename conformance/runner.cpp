@@ -150,7 +150,8 @@ void run_scenario(const Scenario& scenario, Experiments& experiments, const Sett
     for (Standing& standing : standings) {
       const Property& property = *standing.property;
       const bool is_own = property.scenario.name == scenario.name;
-      const bool is_shared = !scenario.is_apart && !property.scenario.is_apart && property.name.starts_with(suite + "/");
+      const bool is_shared =
+          !scenario.is_apart && !property.scenario.is_apart && property.name.starts_with(suite + "/");
       if (is_own && wants_point(standing)) add_point(standing, trial);
       if (!standing.settled && (is_own || is_shared) && property.scenario.covers(c))
         record(standing, trial, investigation);

@@ -222,7 +222,8 @@ std::vector<Case> smaller_cases(const Case& c) {
     }
     // A large case takes long to run, and most faults do not need its size.
     if (targets(c.steps.front()) > 4 * kFewTargets) {
-      candidates.add_to_all([](MicroBatch& batch) { batch = plain_micro_batch(batch, std::min(2, 1 + (targets(batch) / 1024))); });
+      candidates.add_to_all(
+          [](MicroBatch& batch) { batch = plain_micro_batch(batch, std::min(2, 1 + (targets(batch) / 1024))); });
     }
     shrink_split(c, candidates);
     shrink_settings(candidates);

@@ -57,12 +57,12 @@ struct Declaration {
   int cases = 6;                // drawn for each scenario unless the user asks for another number
   std::string model = "plain";  // how it calls the model: "plain" or "hf"
   double label_smoothing = 0;
-  double loss_resolution = 0;               // the step to which the logged loss is rounded
-  bool uniform_rows = false;                // every micro-batch of a run must have the same number of samples
-  bool uniform_shapes = false;              // and the same length
+  double loss_resolution = 0;   // the step to which the logged loss is rounded
+  bool uniform_rows = false;    // every micro-batch of a run must have the same number of samples
+  bool uniform_shapes = false;  // and the same length
   Padding padding = Padding::kAny;
-  bool short_windows = true;  // the last window may be short
-  bool equal_counts = false;  // every micro-batch of a run must have as many targets
+  bool short_windows = true;                // the last window may be short
+  bool equal_counts = false;                // every micro-batch of a run must have as many targets
   bool empty_step = false;                  // a step without any target logs 0 and leaves the weights alone
   std::vector<Dtype> dtypes{Dtype::kFp32};  // the first is the usual one
   bool master_weights = true;

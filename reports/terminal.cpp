@@ -98,7 +98,8 @@ std::string cause_text(const Group& group, const TextStyle& style) {
       fmt::format("\n{} {}\n", label(first.verdict, style), printable(title_of(first) + "  " + first.property));
   if (first.counterexample) text += indented(first.counterexample->summary, 2);
   // An error has no case, and its message is prose.
-  text += (first.counterexample ? indented(what_happened(group), 2) : wrapped("", what_happened(group))) + indented(first.details, 4);
+  text += (first.counterexample ? indented(what_happened(group), 2) : wrapped("", what_happened(group))) +
+          indented(first.details, 4);
   if (first.diagnosis) {
     text += indented(first.diagnosis->measurement, 2);
     for (const Cause& cause : first.diagnosis->causes) {

@@ -64,7 +64,7 @@ class InProcessEngine : public conformance::Subject {
                                         .losses = conformance::all<conformance::Objective>(),
                                         .stages = 4,
                                         .schedules = conformance::all<conformance::Schedule>(),
-.is_adapter = true};
+                                        .is_adapter = true};
   bool compute_fp32_loss_;
 };
 

@@ -17,8 +17,8 @@ std::vector<std::string> name_faults(const Inquiry& inquiry) {
   if (is_wrong_value && misaligns_labels(inquiry.experiments)) return {"labels-misaligned"};
   std::vector<std::string> faults = weighting_faults(inquiry);
   bool are_independent = faults.empty();
-  for (const auto& family :
-       {step_hypotheses(), precision_hypotheses(), optimizer_hypotheses(), scaling_hypotheses(), pipeline_hypotheses()}) {
+  for (const auto& family : {step_hypotheses(), precision_hypotheses(), optimizer_hypotheses(), scaling_hypotheses(),
+                             pipeline_hypotheses()}) {
     for (const Hypothesis& hypothesis : family) {
       if (!hypothesis.holds(inquiry)) continue;
       are_independent = are_independent && hypothesis.is_independent;

@@ -1,6 +1,6 @@
 // Each probe adds one thing to the one before it: a single row, then left padding, a second row, and further steps. The
-// first at which the loss or the update leaves the reference tells what differs. The two are followed separately, so that
-// the loss of a subject with another optimizer can still be judged.
+// first at which the loss or the update leaves the reference tells what differs. The two are followed separately, so
+// that the loss of a subject with another optimizer can still be judged.
 #include "isoloss/conformance/diagnosis/differences.h"
 
 #include <fmt/format.h>
@@ -21,15 +21,17 @@ constexpr int kSteps = 6;  // A shuffle leaves so many in their order once in 72
 
 constexpr const char* kUsePlainSgd = "Use plain SGD at case.lr for the check: the update is how it sees the gradient.";
 
-std::string of_optimizer(const std::string& what) { return fmt::format("Its optimizer differs: {}. {}", what, kUsePlainSgd); }
+std::string of_optimizer(const std::string& what) {
+  return fmt::format("Its optimizer differs: {}. {}", what, kUsePlainSgd);
+}
 
 std::vector<std::string> frozen_parameters(const Trial& trial) {
   const Expected& want = trial.expected[0];
   std::vector<std::string> names;
   for (const auto& [name, values] : observed_update(trial, 0)) {
     const Weights due{{name, want.update.at(name)}};
-    const bool should_move = norm(due) > 100 * rounding_of(trial.c, {{name, want.before.at(name)}}) ||
-                             norm(due) > norm(want.update) / 2;
+    const bool should_move =
+        norm(due) > 100 * rounding_of(trial.c, {{name, want.before.at(name)}}) || norm(due) > norm(want.update) / 2;
     if (should_move && norm({{name, values}}) == 0) names.push_back(name);
   }
   return names;
@@ -57,7 +59,8 @@ std::optional<int> decimal_places(const Trial& trial) {
 
 class Probes {
  public:
-  explicit Probes(Experiments& experiments) : experiments_(experiments), declaration_(experiments.lab().declaration()) {}
+  explicit Probes(Experiments& experiments)
+      : experiments_(experiments), declaration_(experiments.lab().declaration()) {}
 
   Differences run() {
     const Trial* first = run_unsplit(experiments_, {kRow});
@@ -115,10 +118,11 @@ class Probes {
                  "Its precision differs: it computes in 16 bits where the case asks for fp32. Follow case.dtype, and "
                  "declare the dtypes that it can run.");
     }
-    add(kBoth, fmt::format("Its objective differs: it reports {:.6f} where the mean cross-entropy is {:.6f}, as with a "
-                           "z-loss, label smoothing, token weights or dropout. Switch that off for the check, or declare "
-                           "label_smoothing.",
-                           reported_loss(trial), trial.expected[0].exact.loss));
+    add(kBoth,
+        fmt::format("Its objective differs: it reports {:.6f} where the mean cross-entropy is {:.6f}, as with a "
+                    "z-loss, label smoothing, token weights or dropout. Switch that off for the check, or declare "
+                    "label_smoothing.",
+                    reported_loss(trial), trial.expected[0].exact.loss));
   }
 
   void probe_row(const Trial& trial, const Rows& rows) {
@@ -145,12 +149,14 @@ class Probes {
     }
     if (const std::optional<double> factor = factor_of(trial, 0, want.update)) return probe_size(trial, rows, *factor);
     if (rounds_gradient_to_16_bits(experiments_)) return;
-    if (moves_by_signs(trial)) return add(kUpdate, of_optimizer("it moves all weights by the same amount, as Adam does"));
+    if (moves_by_signs(trial))
+      return add(kUpdate, of_optimizer("it moves all weights by the same amount, as Adam does"));
     if (factors_of(trial, 0, {want.update, want.before})) return add(kUpdate, of_optimizer("it has weight decay"));
     if (judge_loss(trial).fails()) return add_objective(trial);
-    add(kUpdate, fmt::format("Its optimizer or its objective differs: the loss is right, but the update does not follow "
-                             "that loss's gradient. Leave out any term that is not logged. {}",
-                             kUsePlainSgd));
+    add(kUpdate,
+        fmt::format("Its optimizer or its objective differs: the loss is right, but the update does not follow "
+                    "that loss's gradient. Leave out any term that is not logged. {}",
+                    kUsePlainSgd));
   }
 
   // The update has the right direction. A wrong divisor gives it the same factor for any tokens.
@@ -158,8 +164,9 @@ class Probes {
     for (const int variation : {1, 2}) {
       const Trial* other = run_unsplit(experiments_, rows, variation);
       if (other == nullptr || has_factor(*other, 0, factor)) continue;
-      return add(kUpdate, of_optimizer(fmt::format("it clips or rescales the gradient unasked, here to a norm of {:.3g}",
-                                                   norm(observed_update(trial, 0)) / trial.c.lr)));
+      return add(kUpdate,
+                 of_optimizer(fmt::format("it clips or rescales the gradient unasked, here to a norm of {:.3g}",
+                                          norm(observed_update(trial, 0)) / trial.c.lr)));
     }
   }
 
@@ -243,7 +250,8 @@ class Probes {
 }  // namespace
 
 bool Differences::account_for(const Judgement& failure) const {
-  const bool is_loss = failure.aspect == Aspect::kLoss || (failure.aspect == Aspect::kValue && failure.value != "scale");
+  const bool is_loss =
+      failure.aspect == Aspect::kLoss || (failure.aspect == Aspect::kValue && failure.value != "scale");
   return (is_loss && in_loss && failure.observed) || (failure.aspect == Aspect::kUpdate && in_update);
 }
 

@@ -99,7 +99,8 @@ bool upstream_ignored(const Inquiry& in) {
   if ((failed.upstream == 1 && !is_per_row) || judge(in.trial, LossAspect::kLoss, false).fails) return false;
   std::vector<double> used;
   for (const double upstream : {3.0, is_per_row ? 3.0 : -0.375}) {
-    const LossTrial trial = in.function.run({.rows = 4, .vocab = 64, .upstream = upstream, .reduction = failed.reduction});
+    const LossTrial trial =
+        in.function.run({.rows = 4, .vocab = 64, .upstream = upstream, .reduction = failed.reduction});
     const std::vector<double> factors = factors_of_rows(trial);
     if (std::ssize(factors) != trial.c.rows) return false;
     const std::vector<double>& given = trial.observed.ranks.front().front().weights.at("upstream");
@@ -128,9 +129,9 @@ bool count_rounded(const Inquiry& in) {
            };
            const double count = in.trial.exact.divisor;
            return count > 1 << bits && rounded(count) != count && in.always([&](const LossTrial& other, double loss) {
-                    const double sum = other.exact.loss.front() * other.exact.divisor;
-                    return std::abs((loss * rounded(other.exact.divisor)) - sum) <= 2e-5 * sum;
-                  });
+             const double sum = other.exact.loss.front() * other.exact.divisor;
+             return std::abs((loss * rounded(other.exact.divisor)) - sum) <= 2e-5 * sum;
+           });
          });
 }
 
@@ -174,10 +175,11 @@ bool loss_low_precision(const Inquiry& in) {
 reports::Diagnosis diagnose(LossFunction& function, const LossTrial& trial, LossAspect aspect) {
   // A fault that strikes only past 2^31 also goes away without strides, so its turn comes first.
   constexpr std::pair<const char*, bool (*)(const Inquiry&)> kHypotheses[] = {
-      {"input-overwritten", input_overwritten}, {"count-rounded", count_rounded}, {"loss-low-precision", loss_low_precision},
-      {"index-overflow", index_overflow},       {"strides-ignored", strides_ignored},
-      {"non-finite-logits", non_finite_logits}, {"ignored-in-mean", ignored_in_mean},
-      {"upstream-ignored", upstream_ignored}, {"shard-as-whole", shard_as_whole}, {"mean-of-means", mean_of_means}};
+      {"input-overwritten", input_overwritten},   {"count-rounded", count_rounded},
+      {"loss-low-precision", loss_low_precision}, {"index-overflow", index_overflow},
+      {"strides-ignored", strides_ignored},       {"non-finite-logits", non_finite_logits},
+      {"ignored-in-mean", ignored_in_mean},       {"upstream-ignored", upstream_ignored},
+      {"shard-as-whole", shard_as_whole},         {"mean-of-means", mean_of_means}};
   for (const auto& [id, holds] : kHypotheses) {
     if (!holds({function, trial, aspect})) continue;
     const Fault& fault = fault_named(id);

@@ -16,7 +16,8 @@ constexpr int kLargestExactCount = 256;  // in bf16
 // The relative error of the loss or the update.
 bool is_within(const Judgement& judgement, double error) {
   const double size = std::abs(judgement.expected.value_or(NAN));
-  return judgement.observed && judgement.error <= error * (judgement.aspect == Aspect::kLoss ? std::max(1.0, size) : size);
+  return judgement.observed &&
+         judgement.error <= error * (judgement.aspect == Aspect::kLoss ? std::max(1.0, size) : size);
 }
 
 bool loss_is_within_roundings(const Trial& trial, Dtype dtype) {
@@ -58,9 +59,9 @@ bool loss_low_precision(const Inquiry& inquiry) {
   });
   if (!is_rounding) return false;
   return !inquiry.experiments.lab().declaration().has(Dtype::kFp32) || inquiry.is_right_in(inquiry.edited([](Case& c) {
-           c.dtype = Dtype::kFp32;
-           c.scaler.reset();
-         }));
+    c.dtype = Dtype::kFp32;
+    c.scaler.reset();
+  }));
 }
 
 // A short window of one micro-batch again and again is right, and a long one is not. Each element of a rounded sum errs

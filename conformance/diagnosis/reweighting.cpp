@@ -45,13 +45,13 @@ Evidence evidence_of(const Trial& trial, size_t index) {
                                  .weight = terms[term].weight,
                                  .other_weight = terms[terms.size() - 1 - term].weight,
                                  .has_two_terms = terms.size() == 2,
-.is_second_term = term == 1,
+                                 .is_second_term = term == 1,
                                  .count = counts[i],
                                  .rank_count = std::reduce(window, window + length),
                                  .step_count = std::reduce(counts.begin(), counts.end()),
                                  .other_step_count = other_count,
-.leading_count = leading_count,
-.first_labels = static_cast<double>(first_labels),
+                                 .leading_count = leading_count,
+                                 .first_labels = static_cast<double>(first_labels),
                                  .index = i % length,
                                  .length = length,
                                  .accumulation_steps = c.accumulation_steps,
@@ -97,12 +97,11 @@ Case probe(const Inquiry& inquiry, int replicas, int length, bool short_window, 
   const auto draw = [&] {
     Declaration declaration = inquiry.experiments.lab().declaration();
     declaration.uniform_shapes = c.uniform_shapes;
-    return draw_case(declaration,
-                     {.world_size = replicas,
-                      .accumulation_steps = length,
-                      .counts = Counts::kUneven,
-                      .objective = c.objective,
-                      .rows = 2});
+    return draw_case(declaration, {.world_size = replicas,
+                                   .accumulation_steps = length,
+                                   .counts = Counts::kUneven,
+                                   .objective = c.objective,
+                                   .rows = 2});
   };
   c.steps = generate(draw, 0, "weighting", index).steps;
   c.accumulation_steps = length + (short_window ? 2 : 0);

@@ -152,13 +152,10 @@ bool unused_output(const Inquiry& inquiry) {
 }  // namespace
 
 std::vector<Hypothesis> step_hypotheses() {
-  return {{"empty-batch-nan", empty_batch_nan},
-          {"short-window-dropped", short_window_dropped},
-          {"replicas-diverge", replicas_diverge},
-          {"samples-leak", samples_leak}, {"batch-coupled", batch_coupled},
-          {"eval-tail", eval_tail},
-          {"output-altered", output_altered},
-          {"unused-output", unused_output}};
+  return {{"empty-batch-nan", empty_batch_nan},   {"short-window-dropped", short_window_dropped},
+          {"replicas-diverge", replicas_diverge}, {"samples-leak", samples_leak},
+          {"batch-coupled", batch_coupled},       {"eval-tail", eval_tail},
+          {"output-altered", output_altered},     {"unused-output", unused_output}};
 }
 
 }  // namespace isoloss::conformance

@@ -107,8 +107,10 @@ bool has_proportional_loss(Experiments& experiments, const Rows& rows) {
     const Trial* trial = run_unsplit(experiments, rows, variation);
     if (trial == nullptr) continue;
     const Expected& want = trial->expected[0];
-    const double growth = std::max(1.0, std::abs(ratio)) * (1 + std::abs(want.exact.loss / first->expected[0].exact.loss));
-    if (!(std::abs(reported_loss(*trial) - (ratio * want.exact.loss)) <= growth * want.loss_tolerance / 2)) return false;
+    const double growth =
+        std::max(1.0, std::abs(ratio)) * (1 + std::abs(want.exact.loss / first->expected[0].exact.loss));
+    if (!(std::abs(reported_loss(*trial) - (ratio * want.exact.loss)) <= growth * want.loss_tolerance / 2))
+      return false;
   }
   return true;
 }

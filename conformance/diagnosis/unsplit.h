@@ -6,8 +6,8 @@
 
 #include "isoloss/conformance/diagnosis/inquiry.h"
 
-// Runs of a subject with one micro-batch a step on one rank, and no feature in use. Nothing is split there, so they show
-// what the subject does as such. They are the same for every seed.
+// Runs of a subject with one micro-batch a step on one rank, and no feature in use. Nothing is split there, so they
+// show what the subject does as such. They are the same for every seed.
 namespace isoloss::conformance {
 
 // A row has a letter for each position: 't' for a target, 'x' for another token, and '.' for padding. These have no

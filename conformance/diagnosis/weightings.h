@@ -18,9 +18,9 @@ struct Place {
   double step_count = 0;
   double other_step_count = 0;  // of the other term
   double leading_count = 0;     // in the micro-batches that a loader gives first, as many as a window has
-  double first_labels = 0;  // in the step, which a count before the shift includes
-  int index = 0;            // in the window
-  int length = 0;           // of the window
+  double first_labels = 0;      // in the step, which a count before the shift includes
+  int index = 0;                // in the window
+  int length = 0;               // of the window
   int accumulation_steps = 0;
   int rank = 0;
   int ranks = 0;

@@ -17,8 +17,8 @@ struct LossProperty {
   std::string claim;
   std::function<void(LossCase&)> draw;  // edits an ordinary case, with the functions of draw.h
   LossAspect aspect = LossAspect::kBoth;
-  std::string keyword;   // that the function must take
-  bool is_ours = false;  // only isoloss's own ops promise this
+  std::string keyword;    // that the function must take
+  bool is_ours = false;   // only isoloss's own ops promise this
   bool is_large = false;  // so it gets one case for each dtype
 };
 

@@ -45,8 +45,7 @@ Case draw_pipeline(Declaration declaration, const Form& form) {
   const int most_replicas = std::min(kMostReplicas, declaration.max_world / stages);
   const int replicas = !is_first_case() ? between(1, most_replicas) : is_about_replicas ? most_replicas : 1;
   // Some frameworks decline fewer micro-batches than stages, so a scenario's first case has enough.
-  const int length =
-      !is_first_case() && one_in(4) ? between(1, stages) : between(std::max(3, stages), stages + 3);
+  const int length = !is_first_case() && one_in(4) ? between(1, stages) : between(std::max(3, stages), stages + 3);
   declaration.uniform_shapes = uniform_shapes;
   Case c = draw_case(declaration, {.world_size = replicas,
                                    .accumulation_steps = length,
@@ -70,14 +69,15 @@ bool is_plain(const Case& c) {
   return c.pipeline == plain && c.uniform_shapes && !c.model.tied && !c.model.skip && !c.max_grad_norm;
 }
 
-const Scenario kSplit{.name = "pipeline/split",
-                      .lacks = needs_stages(1),
-                      .draw =
-                          [](const Declaration& declaration) {
-const int least = std::min({declaration.stages, declaration.max_world, is_first_case() ? 2 : between(1, 2)});
-return draw_pipeline(declaration, {.least_stages = least, .is_about_replicas = true});
-                          },
-                      .covers = is_plain};
+const Scenario kSplit{
+    .name = "pipeline/split",
+    .lacks = needs_stages(1),
+    .draw =
+        [](const Declaration& declaration) {
+          const int least = std::min({declaration.stages, declaration.max_world, is_first_case() ? 2 : between(1, 2)});
+          return draw_pipeline(declaration, {.least_stages = least, .is_about_replicas = true});
+        },
+    .covers = is_plain};
 
 // A schedule may spare the last micro-batch, whose backward follows its forward at once.
 Judgement judge_recomputed(const Trial& trial) {
@@ -116,15 +116,16 @@ Twist needing(Feature feature, Twist twist) {
 
 Property property_of(const Twist& twist) {
   Scenario scenario{.name = "pipeline/" + twist.name,
-                          .lacks = twist.lacks,
-                          .draw =
-                              [=](const Declaration& declaration) {
-                                Case c = draw_pipeline(declaration, {twist.least_stages, /*is_about_replicas=*/twist.feature.has_value()});
-                                twist.apply(c);
-                                return c;
-                              },
-                          .covers = [=](const Case& c) { return c.stages() >= twist.least_stages && twist.covers(c); },
-                          .effort = Effort::kHalf};
+                    .lacks = twist.lacks,
+                    .draw =
+                        [=](const Declaration& declaration) {
+                          Case c = draw_pipeline(declaration,
+                                                 {twist.least_stages, /*is_about_replicas=*/twist.feature.has_value()});
+                          twist.apply(c);
+                          return c;
+                        },
+                    .covers = [=](const Case& c) { return c.stages() >= twist.least_stages && twist.covers(c); },
+                    .effort = Effort::kHalf};
   if (twist.feature) scenario.exercises = {name_of(*twist.feature)};
   return {scenario.name, twist.claim, scenario, twist.judge};
 }
@@ -175,14 +176,18 @@ std::vector<Twist> twists() {
   twists.push_back({"skip-connection", "a value skips from the first stage to the last",
                     [](Case& c) { c.model.skip = true; }, [](const Case& c) { return c.model.skip; }, needs_stages(3),
                     3});
-  twists.push_back(needing(Feature::kTiedStages, {"tied-weights", "weights tied across stages get the sum of their gradients",
-                    [](Case& c) { c.model.tied = true; }, [](const Case& c) { return c.model.tied; }}));
-  twists.push_back(needing(Feature::kClipping, {"clipping", "clipping uses the norm over all stages", [](Case& c) { c.max_grad_norm = 0.5; },
-                    [](const Case& c) { return c.max_grad_norm.has_value(); }}));
-  twists.push_back(needing(Feature::kCheckpointing, {.name = "checkpointing", .claim = "activation checkpointing recomputes, and gives the same gradients",
-                    .apply = [](Case& c) { c.pipeline->checkpoint = true; },
-                    .covers = [](const Case& c) { return c.pipeline->checkpoint; },
-                    .judge = judge_recomputed}));
+  twists.push_back(needing(Feature::kTiedStages,
+                           {"tied-weights", "weights tied across stages get the sum of their gradients",
+                            [](Case& c) { c.model.tied = true; }, [](const Case& c) { return c.model.tied; }}));
+  twists.push_back(needing(
+      Feature::kClipping, {"clipping", "clipping uses the norm over all stages", [](Case& c) { c.max_grad_norm = 0.5; },
+                           [](const Case& c) { return c.max_grad_norm.has_value(); }}));
+  twists.push_back(
+      needing(Feature::kCheckpointing, {.name = "checkpointing",
+                                        .claim = "activation checkpointing recomputes, and gives the same gradients",
+                                        .apply = [](Case& c) { c.pipeline->checkpoint = true; },
+                                        .covers = [](const Case& c) { return c.pipeline->checkpoint; },
+                                        .judge = judge_recomputed}));
   return twists;
 }
 
@@ -204,8 +209,8 @@ Suite pipeline_suite() {
   std::vector<Property> properties;
   add_loss_and_update(properties, kSplit, "stage count, cut points, schedule and micro-batch count vary");
   std::ranges::transform(twists(), std::back_inserter(properties), property_of);
-  properties.push_back(
-      {kChangingShapes.name, "shapes may change between micro-batches and steps", kChangingShapes, judge_update_and_loss});
+  properties.push_back({kChangingShapes.name, "shapes may change between micro-batches and steps", kChangingShapes,
+                        judge_update_and_loss});
   Scenario everything = kSplit;
   everything.covers = [](const Case&) { return true; };
   properties.push_back({"pipeline/ends", "every case ends or is refused, and leaves no rank waiting", everything,

@@ -48,9 +48,9 @@ const Scenario kLong{
     .lacks = lacks_narrow_dtype,
     .draw =
         [](const Declaration& declaration) {
-          return draw_narrow(declaration, {.accumulation_steps = kLongWindow,
-                                           .counts = Counts::kUneven,
-                                           .objective = in_turn(declaration.losses)});
+          return draw_narrow(
+              declaration,
+              {.accumulation_steps = kLongWindow, .counts = Counts::kUneven, .objective = in_turn(declaration.losses)});
         },
     .covers = [](const Case& c) { return c.accumulation_steps > 1; },
 };

@@ -31,54 +31,62 @@ const Scenario kFactor{
         },
     .draw =
         [](const Declaration& declaration) {
-          return draw_scaled(declaration, is_first_case() ? 2 : between(1, 2), steady_scaler(declaration, 1U << growing(1, 9)).value());
+          return draw_scaled(declaration, is_first_case() ? 2 : between(1, 2),
+                             steady_scaler(declaration, 1U << growing(1, 9)).value());
         },
     .covers = [](const Case& c) { return c.scaler && !has_overflow(c) && !c.max_grad_norm; },
     .exercises = {name_of(Feature::kStaticScale)},
 };
 
 // One micro-batch of one rank overflows, and a later step shows what that did to the optimizer and the schedule.
-const Scenario kOverflow = of_feature(Feature::kDynamicScale, {
-    .name = "scaling/overflow",
-    .draw =
-        [](const Declaration& declaration) {
-          Case c = draw_scaled(declaration, 3, {.initial = 128, .growth_interval = between(2, 3)});
-          add_optimizer_state(declaration, c);
-          c.model.overflows = true;
-          const int bad_step = between(0, 1);
-          const int bad_rank = between(0, c.world_size() - 1);
-          const int bad_index = between(0, c.accumulation_steps - 1);
-          place_special_token(
-              c, [&](int step, int rank, int i) { return step == bad_step && rank == bad_rank && i == bad_index; });
-          return c;
-        },
-    .covers = has_overflow,
-});
+const Scenario kOverflow = of_feature(
+    Feature::kDynamicScale,
+    {
+        .name = "scaling/overflow",
+        .draw =
+            [](const Declaration& declaration) {
+              Case c = draw_scaled(declaration, 3, {.initial = 128, .growth_interval = between(2, 3)});
+              add_optimizer_state(declaration, c);
+              c.model.overflows = true;
+              const int bad_step = between(0, 1);
+              const int bad_rank = between(0, c.world_size() - 1);
+              const int bad_index = between(0, c.accumulation_steps - 1);
+              place_special_token(
+                  c, [&](int step, int rank, int i) { return step == bad_step && rank == bad_rank && i == bad_index; });
+              return c;
+            },
+        .covers = has_overflow,
+    });
 
-const Scenario kGrowth = of_feature(Feature::kDynamicScale, {
-    .name = "scaling/growth",
-    .draw = [](const Declaration& declaration) { return draw_scaled(declaration, 3, {32, between(1, 3)}); },
-    .covers =
-        [](const Case& c) {
-          return is_dynamic(c) && !has_overflow(c) && c.scaler->growth_interval <= std::ssize(c.steps);
-        },
-});
+const Scenario kGrowth = of_feature(
+    Feature::kDynamicScale,
+    {
+        .name = "scaling/growth",
+        .draw = [](const Declaration& declaration) { return draw_scaled(declaration, 3, {32, between(1, 3)}); },
+        .covers =
+            [](const Case& c) {
+              return is_dynamic(c) && !has_overflow(c) && c.scaler->growth_interval <= std::ssize(c.steps);
+            },
+    });
 
-const Scenario kClipped = of_feature(Feature::kClipping, {
-    .name = "scaling/clipped",
-    .draw =
-        [](const Declaration& declaration) {
-          Shape shape = draw_small_shape(declaration);
-          shape.dtype = in_turn(declaration.dtypes);
-          Case c = draw_case(declaration, shape);
-          // The first limit is below nearly every gradient's norm, and the second above it unless it is still scaled.
-          // Each dtype's first case has the first, so that no seed leaves clipping itself untried.
-          const bool is_loose = case_index() % kSizeCycle >= std::ssize(declaration.dtypes) && one_in(3);
-          c.max_grad_norm = (c.model.table ? 1 : 8) * (is_loose ? 4 : 0.0625);
-          return c;
-        },
-    .covers = [](const Case& c) { return c.max_grad_norm.has_value(); },
-});
+const Scenario kClipped = of_feature(
+    Feature::kClipping, {
+                            .name = "scaling/clipped",
+                            .draw =
+                                [](const Declaration& declaration) {
+                                  Shape shape = draw_small_shape(declaration);
+                                  shape.dtype = in_turn(declaration.dtypes);
+                                  Case c = draw_case(declaration, shape);
+                                  // The first limit is below nearly every gradient's norm, and the second above it
+                                  // unless it is still scaled. Each dtype's first case has the first, so that no seed
+                                  // leaves clipping itself untried.
+                                  const bool is_loose =
+                                      case_index() % kSizeCycle >= std::ssize(declaration.dtypes) && one_in(3);
+                                  c.max_grad_norm = (c.model.table ? 1 : 8) * (is_loose ? 4 : 0.0625);
+                                  return c;
+                                },
+                            .covers = [](const Case& c) { return c.max_grad_norm.has_value(); },
+                        });
 
 }  // namespace
 

@@ -162,8 +162,8 @@ void add_empty_step(std::vector<Property>& properties, const Axis& axis) {
   scenario.lacks = [lacks = scenario.lacks](const Declaration& declaration) -> std::optional<std::string> {
     return declaration.empty_step ? lacks(declaration) : "the subject does not declare empty_step";
   };
-  properties.push_back({scenario.name + "-idle", "such a step logs 0 and leaves the weights alone, as declared", scenario,
-                        judge_update_and_loss});
+  properties.push_back({scenario.name + "-idle", "such a step logs 0 and leaves the weights alone, as declared",
+                        scenario, judge_update_and_loss});
 }
 
 }  // namespace

@@ -18,7 +18,8 @@ struct Axis {
 };
 
 // A loss property and an update property for each edge of a split: equal counts, uneven counts, an empty micro-batch,
-// a short last window, several steps, any mixture of them, and thousands of targets. Then those of a step without a target.
+// a short last window, several steps, any mixture of them, and thousands of targets. Then those of a step without a
+// target.
 std::vector<Property> split_properties(const Axis& axis);
 
 // The mixture, which covers every case on the axis.

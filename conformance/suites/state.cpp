@@ -12,31 +12,33 @@ Case draw_steps(const Declaration& declaration) {
   return draw_case(declaration, draw_small_shape(declaration, /*steps=*/3));
 }
 
-const Scenario kMomentum = of_feature(Feature::kMomentum, {
-    .name = "state/momentum",
-    .draw =
-        [](const Declaration& declaration) {
-          Case c = draw_steps(declaration);
-          c.momentum = 0.5;
-          return c;
-        },
-    .covers = [](const Case& c) { return c.momentum != 0 && c.steps.size() > 1; },
-    .effort = Effort::kHalf,
-    .is_apart = true,
-});
+const Scenario kMomentum =
+    of_feature(Feature::kMomentum, {
+                                       .name = "state/momentum",
+                                       .draw =
+                                           [](const Declaration& declaration) {
+                                             Case c = draw_steps(declaration);
+                                             c.momentum = 0.5;
+                                             return c;
+                                           },
+                                       .covers = [](const Case& c) { return c.momentum != 0 && c.steps.size() > 1; },
+                                       .effort = Effort::kHalf,
+                                       .is_apart = true,
+                                   });
 
-const Scenario kSchedule = of_feature(Feature::kSchedule, {
-    .name = "state/schedule",
-    .draw =
-        [](const Declaration& declaration) {
-          Case c = draw_steps(declaration);
-          c.lr_decay = 0.5;
-          return c;
-        },
-    .covers = [](const Case& c) { return c.lr_decay != 1 && c.steps.size() > 1; },
-    .effort = Effort::kHalf,
-    .is_apart = true,
-});
+const Scenario kSchedule =
+    of_feature(Feature::kSchedule, {
+                                       .name = "state/schedule",
+                                       .draw =
+                                           [](const Declaration& declaration) {
+                                             Case c = draw_steps(declaration);
+                                             c.lr_decay = 0.5;
+                                             return c;
+                                           },
+                                       .covers = [](const Case& c) { return c.lr_decay != 1 && c.steps.size() > 1; },
+                                       .effort = Effort::kHalf,
+                                       .is_apart = true,
+                                   });
 
 // Everything that has state is in use: a factor that has grown or is about to, momentum, a schedule, master weights.
 // Two steps follow the resume, since an optimizer's state holds the learning rate for the first of them.
@@ -50,14 +52,16 @@ Case draw_resumed(const Declaration& declaration, Dtype dtype, int resume_after)
   return c;
 }
 
-const Scenario kResume = of_feature(Feature::kResume, {
-    .name = "state/resume",
-    .draw =
-        [](const Declaration& declaration) {
-          return draw_resumed(declaration, in_turn(declaration.dtypes), is_first_case() ? 1 : between(1, 2));
-        },
-    .covers = [](const Case& c) { return c.resume_after > 0; },
-});
+const Scenario kResume =
+    of_feature(Feature::kResume, {
+                                     .name = "state/resume",
+                                     .draw =
+                                         [](const Declaration& declaration) {
+                                           return draw_resumed(declaration, in_turn(declaration.dtypes),
+                                                               is_first_case() ? 1 : between(1, 2));
+                                         },
+                                     .covers = [](const Case& c) { return c.resume_after > 0; },
+                                 });
 
 // After three steps, the factor has grown once and is about to grow again.
 const Scenario kResumedScaler{
@@ -99,9 +103,11 @@ bool is_ragged(const Case& c) {
 
 // With equal counts in all samples, the mean over samples that a batch-mean subject promises is the mean over targets.
 Scenario evaluation(const char* name, bool ragged) {
-  return of_feature(Feature::kEvaluation, {.name = name,
-          .draw = [=](const Declaration& declaration) { return draw_evaluation(declaration, ragged, Counts::kEqual); },
-          .covers = [=](const Case& c) { return c.evaluate && has_equal_samples(c) && is_ragged(c) == ragged; }});
+  return of_feature(
+      Feature::kEvaluation,
+      {.name = name,
+       .draw = [=](const Declaration& declaration) { return draw_evaluation(declaration, ragged, Counts::kEqual); },
+       .covers = [=](const Case& c) { return c.evaluate && has_equal_samples(c) && is_ragged(c) == ragged; }});
 }
 
 const Scenario kUnevenEvaluation{
@@ -111,7 +117,10 @@ const Scenario kUnevenEvaluation{
       if (declaration.reduction == Reduction::kTokenMean) return lacks_uneven_counts(declaration);
       return "the reduction is batch-mean";
     },
-    .draw = [](const Declaration& declaration) { return draw_evaluation(declaration, !is_first_case() && one_in(2), Counts::kUneven); },
+    .draw =
+        [](const Declaration& declaration) {
+          return draw_evaluation(declaration, !is_first_case() && one_in(2), Counts::kUneven);
+        },
     .covers = [](const Case& c) { return c.evaluate && !has_equal_samples(c); },
 };
 
@@ -120,18 +129,20 @@ const Scenario kUnevenEvaluation{
 Suite state_suite() {
   const Scenario whole = evaluation("state/evaluation", /*ragged=*/false);
   const Scenario ragged = evaluation("state/evaluation-ragged-tail", /*ragged=*/true);
-  return {"state",
-          "momentum, the schedule, resuming and evaluation do not depend on the split",
-          {{"state/momentum-update", "momentum gathers each step's gradient once", kMomentum, judge_update},
-{"state/schedule-update", "the learning rate falls once a step, whatever the split", kSchedule, judge_update},
-{"state/resume-loss", "a resumed run reports the losses of an unbroken one", kResume, judge_loss},
-           {"state/resume-update", "a resumed run has the updates and fp16 factors of an unbroken one", kResume,
-            judge_resumed_state},
-{kResumedScaler.name, "a resumed scaler keeps its factor and its count of clean steps", kResumedScaler, judge_scale},
-           {whole.name, "the evaluation loss does not depend on batch size or world size", whole, judge_loss},
-           {ragged.name, "it counts each sample once when the last batches are short or missing", ragged, judge_loss},
-           {kUnevenEvaluation.name, "it is the mean over targets when their counts differ", kUnevenEvaluation,
-            judge_loss}}};
+  return {
+      "state",
+      "momentum, the schedule, resuming and evaluation do not depend on the split",
+      {{"state/momentum-update", "momentum gathers each step's gradient once", kMomentum, judge_update},
+       {"state/schedule-update", "the learning rate falls once a step, whatever the split", kSchedule, judge_update},
+       {"state/resume-loss", "a resumed run reports the losses of an unbroken one", kResume, judge_loss},
+       {"state/resume-update", "a resumed run has the updates and fp16 factors of an unbroken one", kResume,
+        judge_resumed_state},
+       {kResumedScaler.name, "a resumed scaler keeps its factor and its count of clean steps", kResumedScaler,
+        judge_scale},
+       {whole.name, "the evaluation loss does not depend on batch size or world size", whole, judge_loss},
+       {ragged.name, "it counts each sample once when the last batches are short or missing", ragged, judge_loss},
+       {kUnevenEvaluation.name, "it is the mean over targets when their counts differ", kUnevenEvaluation,
+        judge_loss}}};
 }
 
 }  // namespace isoloss::conformance

@@ -16,7 +16,9 @@ Suite world_suite() {
       .draw =
           [](const Declaration& declaration) {
             return Shape{.world_size = growing(2, declaration.max_world),
-                         .accumulation_steps = is_first_case() ? between(2, 3) : one_in(12) ? between(5, 16) : between(1, 4)};
+                         .accumulation_steps = is_first_case() ? between(2, 3)
+                                               : one_in(12)    ? between(5, 16)
+                                                               : between(1, 4)};
           },
       .covers = [](const Case& c) { return c.world_size() > 1; },
   };
