@@ -183,6 +183,9 @@ Case draw_case(const Declaration& declaration, const Shape& shape) {
     if (uniform_rows) return usual_rows;
     return is_first_case() ? kMostRows - static_cast<int>(place % 2) : between(1, kMostRows);
   };
+  // A second term has as many targets in each micro-batch only if they are all alike.
+  const bool are_alike = declaration.equal_counts || (declaration.averages_means && shape.counts == Counts::kEqual &&
+                                                      c.objective == Objective::kTwoHeads);
   int drawn = 0;
   for (int index = 0; index < shape.steps; ++index) {
     int length = shape.accumulation_steps;
@@ -192,11 +195,10 @@ Case draw_case(const Declaration& declaration, const Shape& shape) {
                     shape.world_size, length, index);
     Step& step = c.steps.emplace_back(shape.world_size);
     for (size_t i = 0; i < counts.size(); ++i) {
-      step[i / length].push_back(declaration.equal_counts && drawn > 0
-                                     ? draw_alike(c.model, c.steps[0][0][0])
-                                     : draw_micro_batch(c.model, shape.rows.value_or(draw_rows(i)),
-                                                        shape.targets.value_or(counts[i]), shape.counts, allowed,
-                                                        drawn));
+      step[i / length].push_back(are_alike && drawn > 0 ? draw_alike(c.model, c.steps[0][0][0])
+                                                        : draw_micro_batch(c.model, shape.rows.value_or(draw_rows(i)),
+                                                                           shape.targets.value_or(counts[i]),
+                                                                           shape.counts, allowed, drawn));
     }
   }
   return c;

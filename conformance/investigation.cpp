@@ -53,8 +53,10 @@ bool Investigation::fails_alike(const Property& property, const Trial& trial) co
 
 Case Investigation::smallest(const Property& property) {
   const auto deadline = std::chrono::steady_clock::now() + settings_.shrink_time;
+  // Uneven counts would turn any failure of such a subject into the one that is known.
+  const bool keeps_counts_equal = lab_.declaration().averages_means && !has_uneven_counts(first_.c);
   return shrink(first_.c, [&](const Case& c) {
-    if (!property.scenario.accepts(lab_.declaration(), c)) return false;
+    if (!property.scenario.accepts(lab_.declaration(), c) || (keeps_counts_equal && has_uneven_counts(c))) return false;
     auto known = std::ranges::find(shrinking_, c, &Trial::c);
     if (known == shrinking_.end()) {
       if (std::chrono::steady_clock::now() > deadline) return false;

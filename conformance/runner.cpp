@@ -61,6 +61,7 @@ Declaration with_limits(Declaration declaration, const Settings& settings) {
     declaration.one_step = settings.model->is_sampled;
   }
   declaration.reduction = settings.reduction.value_or(declaration.reduction);
+  if (declaration.reduction == Reduction::kBatchMean) declaration.averages_means = false;  // Then that is no fault.
   return declaration;
 }
 

@@ -29,6 +29,14 @@ std::vector<std::string> name_faults(const Inquiry& inquiry) {
   return faults;
 }
 
+// Momentum mixes the steps' gradients, so a fault in their weights shows only without it.
+std::vector<std::string> name_faults_without_momentum(const Inquiry& inquiry) {
+  if (inquiry.c().momentum == 0 || inquiry.judgement.aspect != Aspect::kUpdate) return {};
+  const Trial& plain = inquiry.run(inquiry.edited([](Case& c) { c.momentum = 0; }));
+  if (plain.observed.status != Observation::Status::kCompleted || !judge_update(plain).fails()) return {};
+  return weighting_faults({inquiry.experiments, inquiry.property, plain, judge_update(plain)});
+}
+
 }  // namespace
 
 reports::Diagnosis diagnose(Inquiry inquiry) {
@@ -39,7 +47,9 @@ reports::Diagnosis diagnose(Inquiry inquiry) {
   try {
     diagnosis.divisors = measure_divisors(inquiry);
     if (diagnosis.divisors) diagnosis.measurement = describe(*diagnosis.divisors, inquiry.c());
-    for (const std::string& id : name_faults(inquiry)) {
+    std::vector<std::string> faults = name_faults(inquiry);
+    if (faults.empty()) faults = name_faults_without_momentum(inquiry);
+    for (const std::string& id : faults) {
       const Fault& fault = fault_named(id);
       const auto& fixes = inquiry.experiments.lab().declaration().fixes;
       diagnosis.causes.push_back({id, fault.explanation, fault.fix + (fixes.contains(id) ? " " + fixes.at(id) : "")});

@@ -126,6 +126,11 @@ std::vector<Case> probes(const Inquiry& inquiry) {
   return cases;
 }
 
+// Two forms of one fault make no pair. Nor does a missing division with one too many, which is a single wrong divisor.
+bool can_pair(std::string_view first, std::string_view second) {
+  return first != second && (first != "not-divided" || second != "divided-twice");
+}
+
 // The shortest chains that predict all the evidence.
 std::vector<Chain> explain(const std::vector<const Weighting*>& suspects,
                            const std::function<bool(const Chain&)>& fits) {
@@ -137,8 +142,7 @@ std::vector<Chain> explain(const std::vector<const Weighting*>& suspects,
   if (!chains.empty()) return chains;
   for (auto first = suspects.begin(); first != suspects.end(); ++first) {
     for (auto second = first + 1; second != suspects.end(); ++second) {
-      if (std::string_view((*first)->fault) != (*second)->fault && fits({*first, *second}))
-        chains.push_back({*first, *second});
+      if (can_pair((*first)->fault, (*second)->fault) && fits({*first, *second})) chains.push_back({*first, *second});
     }
   }
   return chains;

@@ -119,12 +119,19 @@ double evaluation_loss(const Trial& trial, const std::vector<double>& sums, Tail
   return total / weights;
 }
 
+Case on_one_rank(const Case& c) {
+  return as_evaluation(c, samples_in_order(c.steps[0]), static_cast<int>(c.steps[0][0][0].size()), 1);
+}
+
 bool eval_tail(const Inquiry& inquiry) {
   if (!inquiry.c().evaluate || inquiry.judgement.aspect != Aspect::kLoss) return false;
+  // Frameworks pool their ranks' batches in many ways. If one rank is enough for the failure, that need not be known.
+  const bool needs_ranks = !inquiry.is_wrong_in(on_one_rank(inquiry.c()));
   for (const Tail tail :
        {Tail::kKept, Tail::kBatchDropped, Tail::kRoundDropped, Tail::kBatchesFilled, Tail::kRanksFilled}) {
     for (const Pooling pooling : {Pooling::kTargets, Pooling::kBatches, Pooling::kSamples}) {
-      const auto predicted = [&](const Trial& trial) {
+      const auto predicted = [&](const Trial& given) {
+        const Trial& trial = needs_ranks ? given : inquiry.run(on_one_rank(given.c));
         if (!is_whole(trial)) return false;
         const Step singly = as_evaluation(trial.c, samples_in_order(trial.c.steps[0]), 1, 1).steps[0];
         const Evaluation each = inquiry.experiments.lab().oracle().evaluate(

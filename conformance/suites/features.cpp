@@ -51,11 +51,15 @@ int draw_world_size(const Declaration& declaration) {
   return is_first_case() ? std::min(2, declaration.max_world) : growing(1, declaration.max_world);
 }
 
+Counts draw_usual_counts(const Declaration& declaration) {
+  return declaration.averages_means || (!is_first_case() && one_in(3)) ? Counts::kEqual : Counts::kUneven;
+}
+
 Shape draw_small_shape(const Declaration& declaration, int steps) {
   return {.world_size = draw_world_size(declaration),
           .accumulation_steps = between(2, 3),
           .steps = steps,
-          .counts = !is_first_case() && one_in(3) ? Counts::kEqual : Counts::kUneven};
+          .counts = draw_usual_counts(declaration)};
 }
 
 Scenario of_feature(Feature feature, Scenario scenario) {

@@ -22,7 +22,11 @@ std::optional<std::string> lacks_uneven_counts(const Declaration& declaration);
 // Two in the first case, if the subject can have as many.
 int draw_world_size(const Declaration& declaration);
 
-// A few ranks and micro-batches, with equal or uneven counts. The first case has several of both, and is uneven.
+// For a scenario that is about something else. They are mostly uneven, and always so in the first case. A subject that
+// is known to average means gets equal counts, or that fault would hide the one that is sought.
+Counts draw_usual_counts(const Declaration& declaration);
+
+// A few ranks and micro-batches, with the usual counts. The first case has several of both.
 Shape draw_small_shape(const Declaration& declaration, int steps = 1);
 
 // A scenario with that feature, which it exercises.

@@ -50,7 +50,7 @@ Case draw_pipeline(Declaration declaration, const Form& form) {
   Case c = draw_case(declaration, {.world_size = replicas,
                                    .accumulation_steps = length,
                                    .steps = uniform_shapes && !is_first_case() ? between(1, 2) : 2,
-                                   .counts = !is_first_case() && one_in(3) ? Counts::kEqual : Counts::kUneven,
+                                   .counts = draw_usual_counts(declaration),
                                    .dtype = Dtype::kFp32,
                                    .objective = Objective::kCausalLm});
   c.model.tied = false;

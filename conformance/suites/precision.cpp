@@ -48,9 +48,9 @@ const Scenario kLong{
     .lacks = lacks_narrow_dtype,
     .draw =
         [](const Declaration& declaration) {
-          return draw_narrow(
-              declaration,
-              {.accumulation_steps = kLongWindow, .counts = Counts::kUneven, .objective = in_turn(declaration.losses)});
+          return draw_narrow(declaration, {.accumulation_steps = kLongWindow,
+                                           .counts = draw_usual_counts(declaration),
+                                           .objective = in_turn(declaration.losses)});
         },
     .covers = [](const Case& c) { return c.accumulation_steps > 1; },
 };
@@ -82,7 +82,8 @@ const Scenario kManyTargets{
     .lacks = lacks_narrow_dtype,
     .draw =
         [](const Declaration& declaration) {
-          return draw_narrow(declaration, {.accumulation_steps = 2, .counts = Counts::kThousands});
+          return draw_narrow(declaration,
+                             {.accumulation_steps = declaration.averages_means ? 1 : 2, .counts = Counts::kThousands});
         },
     .covers = [](const Case& c) { return !has_empty_micro_batch(c); },
     .effort = Effort::kSingle,

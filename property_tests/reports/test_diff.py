@@ -13,7 +13,9 @@ def off_by(size, fault=None, kind="update"):
 
 def shown_on(case, error, fault=None, **more):
     """A wrong value as the first release reported it, without a symptom."""
-    return failed(fault, error=error, counterexample={"case": {"lr": case}, "expected": 2, "observed": 2 + error}) | more
+    return (
+        failed(fault, error=error, counterexample={"case": {"lr": case}, "expected": 2, "observed": 2 + error}) | more
+    )
 
 
 @pytest.fixture

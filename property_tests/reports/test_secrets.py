@@ -125,7 +125,9 @@ def test_ordinary_text_stays(tell):
     assert f"<{'> <'.join(values)}>" in run.report["results"][0]["details"]
 
 
-@pytest.mark.parametrize("arguments", [("--optoin=hub_token=swordfish",), ("--option=pwd=swordfish", "--suite=swordfish")])
+@pytest.mark.parametrize(
+    "arguments", [("--optoin=hub_token=swordfish",), ("--option=pwd=swordfish", "--suite=swordfish")]
+)
 def test_a_usage_error_holds_no_secret(isoloss, arguments):
     run = isoloss("check", *arguments)
     assert (run.status, "[hidden]" in run.err, "sword" in run.err) == (2, True, False)

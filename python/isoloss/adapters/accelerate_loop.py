@@ -122,7 +122,9 @@ def fit(case: isoloss.Case, order: torch.nn.Module, first_step: int, end_step: i
         accelerator.load_state(str(case.folder))
         loader = accelerator.skip_first_batches(loader, first_step * case.accumulation_steps)
 
-    batches = (in_order(order, each) for each in itertools.islice(loader, end_step and end_step * case.accumulation_steps))
+    batches = (
+        in_order(order, each) for each in itertools.islice(loader, end_step and end_step * case.accumulation_steps)
+    )
     loop = count_tokens if case.variant == "token-count" else accumulate
     loop(case, accelerator, batches, model, optimizer, schedule)
     if end_step:

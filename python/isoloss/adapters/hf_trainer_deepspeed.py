@@ -64,6 +64,8 @@ def configure(stage: int, features: tuple[str, ...], options: dict[str, Any]) ->
 
 
 declare = functools.partial(isoloss.subject, model="hf", uniform_rows=True, loss_resolution=RESOLUTION, cases=2)
-declare(variant="evaluation", focus="state/evaluation*", configure=functools.partial(configure, 3, ("evaluation",)))(train)
+declare(variant="evaluation", focus="state/evaluation*", configure=functools.partial(configure, 3, ("evaluation",)))(
+    train
+)
 for stage in reversed(deepspeed_options.STAGES):
     declare(variant=f"zero{stage}", configure=functools.partial(configure, stage, (*FEATURES, *SCALING)))(train)

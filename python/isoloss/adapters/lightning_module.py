@@ -66,7 +66,9 @@ def users_module(case: isoloss.Case, model: nn.Module) -> Any:
     if not module.automatic_optimization:
         raise isoloss.SetupError("under manual optimization the module chooses its own steps; check it as a loop")
     if {*module.parameters()} != {*model.parameters()}:
-        raise isoloss.SetupError("the module has parameters beside the model's, so its right loss is unknown; give a subclass without them")
+        raise isoloss.SetupError(
+            "the module has parameters beside the model's, so its right loss is unknown; give a subclass without them"
+        )
     package = importlib.import_module(package_of(module_class))
     # Its own clipping would hide a gradient of the wrong size.
     module.configure_gradient_clipping = functools.partial(package.LightningModule.configure_gradient_clipping, module)

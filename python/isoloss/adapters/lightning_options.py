@@ -8,7 +8,16 @@ import lightning.pytorch
 
 import isoloss
 from isoloss.adapters.lightning_module import TRAINING_NAMES, VALIDATION_NAMES, package_of, takes_model
-from isoloss.adapters.option_rules import CLIPPING, NO_EFFECT, NO_OUTPUT, OPTIMIZER, SPLIT, is_on_cpu, reason_for, refusal
+from isoloss.adapters.option_rules import (
+    CLIPPING,
+    NO_EFFECT,
+    NO_OUTPUT,
+    OPTIMIZER,
+    SPLIT,
+    is_on_cpu,
+    reason_for,
+    refusal,
+)
 
 OF_MODULE = {"module": str, "init": dict, "model_name": str, "model_kind": str, "loss_name": str, "val_loss_name": str}
 PRECISIONS = {"32-true": "fp32", "32": "fp32", "bf16-mixed": "bf16", "16-mixed": "fp16"}
@@ -118,7 +127,9 @@ def configure(options: dict[str, Any], variant: str) -> dict[str, Any] | None:
             raise isoloss.UsageError(f"--option: {name} describes your own module; add --option module=FILE.py:CLASS")
     kept = {name: options[name] for name in OF_MODULE if name in options} | {"trainer": trainer_arguments(options)}
     dtypes, lacks = dtypes_of(options), dict(LACKS)
-    notes = [f"The option {name} is overridden: {reason}." for name in options if (reason := reason_for(name, OVERRIDDEN))]
+    notes = [
+        f"The option {name} is overridden: {reason}." for name in options if (reason := reason_for(name, OVERRIDDEN))
+    ]
     if variant == "self-log":
         # Its one fault would fail every further loss property, and hide whatever else is wrong there.
         lacks = (
