@@ -55,11 +55,18 @@ class Run:
         return {
             result["property"]: result
             for result in self.report["results"]
-            if verdict in (None, result["verdict"]) and variant in (None, result["variant"])
+            if verdict in (None, result["verdict"]) and variant in (None, result["variant"] or "")
         }
 
+    def causes(self, variant=None):
+        """The failed properties by the first fault that each is put down to."""
+        causes = {}
+        for name, result in self.results("fail", variant).items():
+            causes.setdefault(result["diagnosis"]["fault"], set()).add(name)
+        return causes
+
     def verdicts(self, variant=None):
-        return {result["verdict"] for result in self.report["results"] if variant in (None, result["variant"])}
+        return {result["verdict"] for result in self.report["results"] if variant in (None, result["variant"] or "")}
 
 
 @pytest.fixture

@@ -148,16 +148,20 @@ std::vector<Chain> explain(const std::vector<const Weighting*>& suspects,
   return chains;
 }
 
+bool give_same_shares(const Chain& one, const Chain& other, const Evidence& evidence) {
+  const auto close = [](double a, double b) { return std::abs(a - b) <= 1e-9 * std::abs(a); };
+  return std::ranges::equal(shares_under(one, evidence), shares_under(other, evidence), close);
+}
+
 // Those of the chain's faults without which the counterexample would look different, or all if each hides the others.
+// A subject may have a fault that does not touch the counterexample. That is not its cause.
 std::vector<std::string> active_faults(const Chain& chain, const Evidence& counterexample) {
+  if (give_same_shares(chain, {}, counterexample)) return {};
   std::vector<std::string> faults;
   for (const Weighting* weighting : chain) {
     Chain others = chain;
     std::erase(others, weighting);
-    const auto close = [](double a, double b) { return std::abs(a - b) <= 1e-9 * std::abs(a); };
-    if (!std::ranges::equal(shares_under(chain, counterexample), shares_under(others, counterexample), close)) {
-      faults.emplace_back(weighting->fault);
-    }
+    if (!give_same_shares(chain, others, counterexample)) faults.emplace_back(weighting->fault);
   }
   if (faults.empty()) std::ranges::transform(chain, std::back_inserter(faults), &Weighting::fault);
   return faults;

@@ -67,6 +67,20 @@ bool overflow_rank_local(const Inquiry& inquiry) {
   });
 }
 
+// A gradient is unscaled by the factor that its own step has just doubled.
+bool unscales_by_next_factor(const Inquiry& inquiry) {
+  const std::optional<Scaler>& scaler = inquiry.c().scaler;
+  if (inquiry.judgement.aspect != Aspect::kUpdate || !scaler || !scaler->is_dynamic()) return false;
+  const Case plain = inquiry.edited([](Case& c) { c.momentum = 0; });
+  return std::ranges::all_of(std::array{plain, with_other_tokens(plain, 1)}, [&](const Case& c) {
+    const Trial& trial = inquiry.run(c);
+    return inquiry.is_wrong_in(c) && updates_are(trial, [&](size_t step) {
+             const double used = step == 0 ? scaler->initial : trial.expected[step - 1].scale;
+             return scaled(trial.expected[step].update, used / trial.expected[step].scale);
+           });
+  });
+}
+
 bool schedule_on_skip(const Inquiry& inquiry) {
   return inquiry.judgement.aspect == Aspect::kUpdate && inquiry.c().model.overflows &&
          inquiry.always([](const Trial& trial) {
@@ -105,11 +119,9 @@ bool scaler_not_restored(const Inquiry& inquiry) {
 }  // namespace
 
 std::vector<Hypothesis> scaling_hypotheses() {
-  return {{"clip-before-unscale", clip_before_unscale},
-          {"norm-partial", norm_partial},
-          {"overflow-rank-local", overflow_rank_local},
-          {"schedule-on-skip", schedule_on_skip},
-          {"scaler-not-restored", scaler_not_restored}};
+  return {{"clip-before-unscale", clip_before_unscale}, {"norm-partial", norm_partial},
+          {"overflow-rank-local", overflow_rank_local}, {"amp-scale-leak", unscales_by_next_factor},
+          {"schedule-on-skip", schedule_on_skip},       {"scaler-not-restored", scaler_not_restored}};
 }
 
 }  // namespace isoloss::conformance

@@ -45,10 +45,12 @@ const Scenario kOverflow = of_feature(
         .name = "scaling/overflow",
         .draw =
             [](const Declaration& declaration) {
-              Case c = draw_scaled(declaration, 3, {.initial = 128, .growth_interval = between(2, 3)});
+              // First the overflow breaks a run of clean steps, and then the factor grows again after one.
+              const int bad_step = 1 - in_turn(2);
+              Case c = draw_scaled(declaration, 3,
+                                   {.initial = 128, .growth_interval = case_index() < 2 ? 2 : between(2, 3)});
               add_optimizer_state(declaration, c);
               c.model.overflows = true;
-              const int bad_step = between(0, 1);
               const int bad_rank = between(0, c.world_size() - 1);
               const int bad_index = between(0, c.accumulation_steps - 1);
               place_special_token(
@@ -62,7 +64,7 @@ const Scenario kGrowth = of_feature(
     Feature::kDynamicScale,
     {
         .name = "scaling/growth",
-        .draw = [](const Declaration& declaration) { return draw_scaled(declaration, 3, {32, between(1, 3)}); },
+        .draw = [](const Declaration& declaration) { return draw_scaled(declaration, 3, {32, 3 - in_turn(3)}); },
         .covers =
             [](const Case& c) {
               return is_dynamic(c) && !has_overflow(c) && c.scaler->growth_interval <= std::ssize(c.steps);

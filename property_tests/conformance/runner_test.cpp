@@ -40,8 +40,12 @@ Result result_of(const std::string& property, Tamper tamper) {
   return *std::ranges::find(results, property, &Result::property);
 }
 
+void scale_losses(Observation& observed, double factor) {
+  for (StepObservation& step : observed.ranks[0]) *step.loss *= factor;
+}
+
 TEST(Runner, JudgesLossAndUpdateSeparately) {
-  const Tamper slightly_off = [](auto&, auto&, Observation& o) { *o.ranks[0][0].loss *= 1.0001; };
+  const Tamper slightly_off = [](auto&, auto&, Observation& o) { scale_losses(o, 1.0001); };
   const Result loss = result_of("accumulation/equal-tokens-loss", slightly_off);
   EXPECT_EQ(loss.verdict, Verdict::kFail);
   EXPECT_EQ(loss.counterexample.value().summary, "1 micro-batch with 1 target, 1 rank");
@@ -58,7 +62,7 @@ TEST(Runner, NanNeverComparesEqual) {
 
 TEST(Runner, JudgesTheWeightsOfEveryRank) {
   const Result result = result_of("world/equal-tokens-update", [](auto&, auto&, Observation& o) {
-    o.ranks.back().back().weights.begin()->second[0] += 1e-3;
+    if (o.ranks.size() > 1) o.ranks.back().back().weights.begin()->second[0] += 1e-3;
   });
   EXPECT_THAT(result.message, HasSubstr("on rank 1"));
 }
@@ -74,7 +78,7 @@ TEST(Runner, AMissingStepFailsButReplicasStillAgree) {
 TEST(Runner, AFailureThatFreshProcessesDoNotShowIsNoFinding) {
   const Result result =
       result_of("accumulation/equal-tokens-loss", [](auto&, const RunOptions& options, Observation& o) {
-        if (!options.fresh) *o.ranks[0][0].loss *= 2;
+        if (!options.fresh) scale_losses(o, 2);
       });
   EXPECT_EQ(result.verdict, Verdict::kError);
   EXPECT_THAT(result.message, HasSubstr("not deterministic"));

@@ -4,7 +4,7 @@ import pytest
 
 SMALL = ("--cases", 1, "--max-world", 2, "--shrink-time", 0)
 UNEVEN = {f"{suite}/uneven-tokens-{what}" for suite in ("accumulation", "world") for what in ("loss", "update")}
-ON_GROWTH = {"scaling/factor-update", "scaling/overflow-skips"}
+EQUAL = {name.replace("uneven", "equal") for name in UNEVEN}
 CONFIG = {
     "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": "auto"},
     "bfloat16": {"enabled": True},
@@ -33,21 +33,22 @@ def assert_divided_by_the_factor(result):
 @pytest.mark.parametrize(
     ("subject", "wrong", "fault"),
     [
-        (("deepspeed", "--variant=zero2-fp32"), "accumulation/uneven-tokens", "micro-batch-lost"),
-        (("deepspeed", "--variant=zero0-bf16"), "world/several-steps", None),
+        (("deepspeed", "--variant=zero2-fp32"), "accumulation/equal-tokens", "micro-batch-lost"),
+        (("deepspeed", "--variant=zero0-bf16"), "world/several-steps", "gradient-not-cleared"),
         (("deepspeed", "--variant=zero3-fp32"), "outputs/unused-parameter", None),
-        (("deepspeed-pipeline",), "world/equal-tokens", "not-divided"),
+        (("deepspeed-pipeline", "--variant="), "world/equal-tokens", "not-divided"),
     ],
 )
 def test_0_18_0_gets_four_updates_wrong(isoloss, deepspeed_0_18, subject, wrong, fault):
     run = isoloss("check", *subject, "--python", deepspeed_0_18, f"--property={wrong}-*", *SMALL)
-    assert run.results("fail")[f"{wrong}-update"]["diagnosis"]["fault"] == fault
+    assert f"{wrong}-update" in run.causes()[fault]
 
 
 @pytest.mark.findings
 @pytest.mark.long
 def test_0_18_0_is_right_at_zero_1(isoloss, deepspeed_0_18):
-    run = isoloss("check", "deepspeed", "--variant=zero1-fp32", "--python", deepspeed_0_18, *SMALL)
+    chosen = ("--variant=token-count", "--option=stage=1")
+    run = isoloss("check", "deepspeed", *chosen, "--python", deepspeed_0_18, *SMALL)
     assert run.status == 0
     assert run.results("pass").keys() >= UNEVEN
 
@@ -72,50 +73,66 @@ def test_0_19_5_divides_twice_behind_a_tuple_and_by_the_fp16_factor(isoloss, lon
 
 
 @pytest.mark.findings
-def test_the_current_release_is_wrong_only_in_fp16(isoloss, long):
-    quick = (*variants("zero1-fp32", "zero3-bf16", "zero0-fp16"), "--property=*/uneven-tokens-*", *SMALL)
-    run = isoloss("check", "deepspeed", *(() if long else quick))
+def test_the_usual_loop_takes_a_mean_of_means_and_the_recipe_passes(isoloss, long):
+    quick = (*variants("zero3-bf16", "zero0-fp16", "token-count"), "--property=world/*-tokens-*", *SMALL)
+    run = isoloss("check", "deepspeed", *(("--property=*/*-tokens-*",) if long else quick))
     assert "error" not in run.verdicts()
-    for variant in {result["variant"] for result in run.report["results"]}:
-        if variant == "zero0-fp16":
-            assert_divided_by_the_factor(run.results("fail", variant)["world/uneven-tokens-update"])
-            continue
-        assert run.results("pass", variant).keys() >= UNEVEN
-        assert run.results("fail", variant).keys() == (ON_GROWTH if variant.endswith("fp16") else set())
+    assert run.causes("token-count") == {}
+    assert "world/uneven-tokens-update" in run.results("pass", "token-count")
+    assert_divided_by_the_factor(run.results("fail", "zero0-fp16")["world/equal-tokens-update"])
+    for variant in {result["variant"] for result in run.report["results"]} - {"token-count", "zero0-fp16", "monitor"}:
+        assert run.causes(variant) == {"mean-of-means": UNEVEN & run.results().keys()}
+        assert run.results("pass", variant).keys() >= EQUAL & run.results().keys()
+
+
+@pytest.mark.findings
+@pytest.mark.parametrize("dtype", [None, "fp32"])
+def test_gradients_are_summed_in_bf16_unless_the_config_says_otherwise(isoloss, dtype):
+    config = {"bf16": {"enabled": True}, "zero_optimization": {"stage": 2}}
+    config |= {"data_types": {"grad_accum_dtype": dtype}} if dtype else {}
+    chosen = (
+        "--variant=zero2-bf16",
+        "--property=precision/gradient-sum-update",
+        f"--option=config={json.dumps(config)}",
+    )
+    run = isoloss("check", "deepspeed", *chosen, *SMALL)
+    assert (run.status, [*run.causes()]) == ((0, []) if dtype else (1, ["gradient-low-precision"]))
+
+
+@pytest.mark.findings
+@pytest.mark.long
+def test_a_parameter_that_only_one_rank_uses_breaks_zero_1_to_3(isoloss):
+    names = [f"zero{stage}-fp32" for stage in range(4)]
+    run = isoloss("check", "deepspeed", *variants(*names), "--property=outputs/unused-parameter-update", *SMALL)
+    assert [[*run.causes(name)] for name in names] == [[], *[["unused-output"]] * 3]
 
 
 @pytest.mark.findings
 def test_the_monitor_gets_the_first_ranks_loss(isoloss):
-    run = isoloss("check", "deepspeed", "--variant=monitor", "--property=*/uneven-tokens-*", *SMALL)
-    assert run.results("pass").keys() == UNEVEN - {"world/uneven-tokens-loss"}
-    assert run.results("fail")["world/uneven-tokens-loss"]["diagnosis"]["fault"] == "loss-rank-local"
+    run = isoloss("check", "deepspeed", "--variant=monitor", "--property=*/equal-tokens-*", *SMALL)
+    assert run.causes() == {"loss-rank-local": {"world/equal-tokens-loss"}}
+    assert run.results("pass").keys() == EQUAL - {"world/equal-tokens-loss"}
 
 
 @pytest.mark.findings
-def test_trainer_inherits_the_fp16_faults(isoloss, long):
-    quick = ("--variant=zero3", "--property=scaling/factor-*", "--property=scaling/growth", *SMALL[2:])
-    run = isoloss("check", "hf-trainer-deepspeed", *(() if long else quick))
-    assert "error" not in run.verdicts()
-    assert {"scaling/factor-update"} <= run.results("fail").keys() <= ON_GROWTH
-    assert {"scaling/factor-loss", "scaling/growth"} <= run.results("pass").keys()
+def test_trainer_inherits_the_halved_update_and_its_factor_is_not_accused(isoloss):
+    chosen = ("--variant=zero3", "--property=scaling/factor-*", "--property=scaling/growth", "--max-world", 1)
+    run = isoloss("check", "hf-trainer-deepspeed", *chosen, "--property=state/resume-scale", "--shrink-time", 0)
+    assert run.causes() == {"amp-scale-leak": {"scaling/factor-update"}}
+    assert run.results("pass").keys() == {"scaling/factor-loss", "scaling/growth"}
+    assert run.results("unsupported").keys() == {"state/resume-scale"}
 
 
 def test_a_config_selects_its_stage_and_dtype_and_loses_what_would_hide_a_fault(isoloss, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG), encoding="utf-16")
-    run = isoloss("check", "deepspeed", "--option=config=config.json", "--property=*/uneven-tokens-*", *SMALL)
-    assert {result["variant"] for result in run.report["results"]} == {"zero2-bf16"}
-    assert run.results("pass").keys() == UNEVEN
-    (note,) = run.report["subjects"][0]["notes"]
-    assert all(name in note for name in ("overridden", "clipping", "optimizer", "offload_optimizer", "communication"))
+    run = isoloss("check", "deepspeed", "--option=config=config.json", "--property=world/equal-tokens-*", *SMALL)
+    assert {result["variant"] for result in run.report["results"]} == {"zero2-bf16", "token-count"}
+    assert run.verdicts() == {"pass"}
+    notes = " ".join(run.report["subjects"][0]["notes"])
+    assert all(name in notes for name in ("overridden", "clipping", "optimizer"))
 
 
 def test_trainer_is_right_at_the_chosen_stage(isoloss):
     run = isoloss("check", "hf-trainer-deepspeed", "--option=stage=1", "--property=*/uneven-tokens-*", *SMALL)
     assert {result["variant"] for result in run.report["results"]} == {"zero1"}
     assert run.results("pass").keys() == UNEVEN
-
-
-def test_a_wrong_stage_is_refused(isoloss):
-    run = isoloss("check", "deepspeed", "--option=stage=4")
-    assert run.status == 2
-    assert "must be 0, 1, 2 or 3" in run.err

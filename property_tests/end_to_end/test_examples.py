@@ -8,6 +8,7 @@ def test_the_right_loop_passes_and_the_wrong_one_fails(isoloss, root, long):
         wrong = isoloss("check", f"{root}/examples/wrong_loop.py:train", "--seed", seed)
         assert wrong.status == 1
         assert {"accumulation/uneven-tokens-loss", "world/uneven-tokens-update"} <= wrong.results("fail").keys()
+        assert wrong.causes().keys() == {"mean-of-means"}
         assert {"accumulation/equal-tokens-loss", "world/several-steps-update"} <= wrong.results("pass").keys()
 
 

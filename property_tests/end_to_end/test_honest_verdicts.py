@@ -116,3 +116,16 @@ def test_a_symptom_has_the_same_size_on_every_seed_and_grows_with_the_fault(isol
         run = isoloss("check", subject_file(tmp_path, text), *chosen, "--seed", seed, *QUICK)
         sizes = {result["variant"]: result["symptom"]["size"] for result in run.report["results"]}
         assert sizes == pytest.approx({"2": 1, "5": 4}, rel=1e-3)
+
+
+def test_the_most_common_loop_gets_a_cause_for_every_failure(isoloss, tmp_path):
+    """It divides each micro-batch's mean by the accumulation count, and here it has momentum too."""
+    text = (
+        "class Common(faults.ShortWindowDivisor, faults.MeanOfMeans): pass\n"
+        "@isoloss.subject(features='momentum')\ndef train(case): Common(case).run()"
+    )
+    chosen = ("--property=accumulation/short-window-update", "--property=state/momentum-update")
+    assert isoloss("check", subject_file(tmp_path, text), *chosen, *QUICK).causes() == {
+        "short-window-divisor": {"accumulation/short-window-update"},
+        "mean-of-means": {"state/momentum-update"},
+    }

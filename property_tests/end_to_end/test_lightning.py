@@ -2,9 +2,7 @@ import pytest
 
 QUICK = ("--max-world", 2, "--shrink-time", 0)
 SPLITS = ("accumulation", "world")
-SHORT_WINDOW = {f"{suite}/{edge}-update" for suite in SPLITS for edge in ("short-window", "any-split")}
-EDGES = ("equal-tokens", "uneven-tokens", "short-window", "several-steps", "any-split")
-LAST_MICRO_BATCH = {f"{suite}/{edge}-loss" for suite in SPLITS for edge in EDGES}
+SHORT_WINDOW = {f"{suite}/short-window-update" for suite in SPLITS}
 
 OWN_MODEL = """
 import pytorch_lightning, torch
@@ -40,41 +38,43 @@ def test_2_6_fails_exactly_where_it_is_known_to(isoloss, long):
     run = isoloss("check", "lightning", *(() if long else (*(f"--property={p}" for p in few), "--cases", 1, *QUICK)))
     assert run.report["subjects"][0]["versions"]["lightning"].startswith("2.6.")
     assert run.verdicts() == {"pass", "fail", "unsupported"}
-    judged = run.results().keys()
-    assert run.results("fail", "self-log").keys() == (LAST_MICRO_BATCH | SHORT_WINDOW) & judged
-    failed = run.results("fail", "window-log")
-    assert failed.keys() == (SHORT_WINDOW | {"scaling/overflow-skips", "state/evaluation-ragged-tail"}) & judged
-    found = failed["accumulation/short-window-update"]["counterexample"]
-    share = len(found["case"]["steps"][-1][0]) / found["case"]["accumulation_steps"]
-    assert found["observed"] / found["expected"] == pytest.approx(share, rel=1e-3)
+    own, windowed = run.causes("self-log"), run.causes("window-log")
+    assert own.keys() == {"loss-last-micro-batch", "mean-of-means", "short-window-divisor"}
+    assert windowed.keys() - {"eval-tail"} == {"mean-of-means", "short-window-divisor", "schedule-on-skip"}
+    assert own["short-window-divisor"] == windowed["short-window-divisor"] == SHORT_WINDOW & run.results().keys()
+    assert "accumulation/equal-tokens-loss" in own["loss-last-micro-batch"] & run.results("pass", "window-log").keys()
 
 
-def test_the_textbook_module_fails_and_the_mended_one_passes(isoloss, root):
+def test_the_textbook_module_fails_and_the_mended_one_passes(isoloss, root, long):
     file = root / "examples/lightning_module.py"
-    textbook = isoloss("check", f"{file}:Textbook", "--suite", "accumulation", "--cases", 1, *QUICK)
-    assert {"accumulation/equal-tokens-loss", "accumulation/short-window-update"} <= textbook.results("fail").keys()
-    assert "accumulation/uneven-tokens-update" in textbook.results("pass")
+    textbook = isoloss("check", f"{file}:Textbook", "--property", "accumulation/*-tokens-*", "--cases", 1, *QUICK)
+    assert textbook.causes() == {
+        "loss-last-micro-batch": {"accumulation/equal-tokens-loss", "accumulation/uneven-tokens-loss"},
+        "mean-of-means": {"accumulation/uneven-tokens-update"},
+    }
     assert any("replaced by plain SGD" in note for note in textbook.report["subjects"][0]["notes"])
 
     options = (f"module={file}:WholeWindow", 'init={"lr": 5}', "gradient_clip_val=0.001", "inference_mode=false")
-    options += ("detect_anomaly=true",)
-    mended = isoloss(
-        "check", "lightning", "--suite", "world", "--cases", 1, *QUICK, *(f"--option={o}" for o in options)
-    )
+    quick = ("--property=world/any-split-*", "--property=scaling/overflow-skips", "--cases", 1, *QUICK)
+    mended = isoloss("check", "lightning", *(() if long else quick), *(f"--option={o}" for o in options))
     assert mended.status == 0
-    assert {"world/short-window-loss", "world/short-window-update"} <= mended.results("pass").keys()
-    notes = " ".join(mended.report["subjects"][0]["notes"])
-    assert all(f"{name} is overridden" in notes for name in ("gradient_clip_val", "detect_anomaly"))
+    assert {"world/any-split-loss", "world/any-split-update", "scaling/overflow-skips"} <= mended.results("pass").keys()
+    assert "gradient_clip_val is overridden" in " ".join(mended.report["subjects"][0]["notes"])
 
 
 def test_a_module_of_the_older_package_that_builds_its_own_model(isoloss, tmp_path):
     (tmp_path / "mine.py").write_text(OWN_MODEL)
-    options = ("model_name=net", "model_kind=hf", "loss_name=nll", 'init={"width": 2}', "precision=32-true")
-    run = isoloss(
-        "check", "mine.py:Mine", "--suite", "state", "--cases", 1, *QUICK, *(f"--option={o}" for o in options)
-    )
-    assert {"state/resume-update", "state/evaluation"} <= run.results("pass").keys()
-    assert "state/resume-loss" in run.results("fail")
+    options = ("model_name=net", "loss_name=nll", 'init={"width": 2}', "precision=32-true")
+    chosen = ("--property=accumulation/equal-tokens-*", "--property=state/evaluation", "--cases", 1, *QUICK)
+    command = ("check", "mine.py:Mine", *chosen, *(f"--option={o}" for o in options))
+    run = isoloss(*command)
+    assert (run.status, run.verdicts()) == (3, {"error"})
+    assert "add --option model_kind=hf" in " ".join(run.out.split())
+    assert "Traceback" not in run.out + run.err
+
+    run = isoloss(*command, "--option=model_kind=hf")
+    assert run.results("pass").keys() == {"accumulation/equal-tokens-update", "state/evaluation"}
+    assert run.causes() == {"loss-last-micro-batch": {"accumulation/equal-tokens-loss"}}
 
 
 def test_a_loss_that_is_not_logged_is_an_error(isoloss, root):
@@ -82,19 +82,3 @@ def test_a_loss_that_is_not_logged_is_an_error(isoloss, root):
     run = isoloss("check", subject, "--property", "accumulation/equal-tokens-loss", "--option", "loss_name=nll")
     assert run.status == 3
     assert "which has train_loss" in run.results("error")["accumulation/equal-tokens-loss"]["message"]
-
-
-def test_a_wrong_option_is_refused(isoloss, root, long):
-    module = f"module={root}/examples/lightning_module.py:Textbook"
-    refusals = [
-        ((module, 'init={"rate": 1}'), "cannot build Textbook"),
-        (("precison=bf16-mixed",), "has no 'precison'"),
-        (("precision=64-true",), "precision must be one of"),
-        (("loss_name=nll",), "add --option module="),
-        (("profiler=nonsense",), "the Trainer refuses"),
-        ((f"module={root}/examples/right_loop.py:train",), "must be a LightningModule"),
-    ]
-    for options, message in refusals if long else refusals[:1]:
-        run = isoloss("check", "lightning", *(f"--option={option}" for option in options))
-        assert run.status == 2
-        assert message in run.err

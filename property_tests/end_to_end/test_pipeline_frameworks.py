@@ -45,13 +45,15 @@ def test_deepspeed_casts_and_deadlocks_by_class_name(isoloss, long, environment)
     for arguments in ((), ("--python", environment("deepspeed-0.19.5", "deepspeed==0.19.5"))) if long else (quick,):
         run = isoloss("check", "deepspeed-pipeline", *arguments)
         assert "error" not in run.verdicts()
-        failed, hung = pipeline(run, "fail"), pipeline(run, "hang")
+        failed, hung = pipeline(run, "fail", ""), pipeline(run, "hang", "")
+        assert "world/uneven-tokens-update" in run.causes("")["mean-of-means"]
+        assert run.causes("token-count") == {}
         assert failed["class-names"]["counterexample"]["case"]["pipeline"]["class_name"] == "GPT2ModelPipe"
         assert failed["class-names"]["diagnosis"]["fault"] == "name-dependent"
         assert "waiting" in failed["float-value"]["message"]
         assert hung.keys() == {"class-names-float"}
         assert all(f"Rank {rank} is at" in hung["class-names-float"]["details"] for rank in (0, 1))
-        assert run.results("pass").keys() >= SPLITS
+        assert run.results("pass", "token-count").keys() >= SPLITS
         assert "checkpointing" in pipeline(run, "unsupported" if "--python" in arguments else "pass")
         if long:
             assert failed.keys() == {"class-names", "float-value", "strided-value", "clipping", "ends"}

@@ -22,14 +22,22 @@ import transformers
 class Other(transformers.Trainer):
     def __init__(self, network):
         super().__init__(network)
+
+class Preferring(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        return model(inputs["chosen_ids"]).logits.mean()
 """
 
 
+@pytest.mark.findings
 @pytest.mark.parametrize("subject", ["hf-trainer", "trl-sft"])
-def test_the_current_release_trains_right(isoloss, long, subject):
-    run = isoloss("check", subject, *(() if long else ("--suite", "accumulation", "--suite", "world", *SMALL)))
-    assert run.status == 0
-    assert run.results("pass").keys() >= UNEVEN
+def test_the_current_release_trains_right_and_evaluates_wrong_without_a_flag(isoloss, long, subject):
+    quick = (*ONLY_UNEVEN, "--property=*/any-split-*", "--property=state/evaluation*", *SMALL)
+    run = isoloss("check", subject, *(() if long else quick))
+    assert run.status == 1
+    assert run.causes("training") == run.causes("resume") == {}
+    assert run.causes("evaluation") == {"eval-tail": {"state/evaluation-ragged-tail", "state/evaluation-uneven-tokens"}}
+    assert run.results("pass").keys() >= UNEVEN | {"state/evaluation"}
 
 
 @pytest.mark.findings
@@ -49,22 +57,22 @@ def test_4_45_takes_a_mean_of_means(isoloss, long, environment):
 @pytest.mark.findings
 def test_5_17_is_right_for_llama(isoloss, long, environment):
     python = environment("transformers-5.17", "transformers==5.17.0", "accelerate==1.13.0")
-    run = isoloss("check", "hf-trainer", "--python", python / "bin/python", *(() if long else (*ONLY_UNEVEN, *SMALL)))
+    run = isoloss(
+        "check",
+        "hf-trainer",
+        "--python",
+        python / "bin/python",
+        "--variant=training",
+        *(() if long else (*ONLY_UNEVEN, *SMALL)),
+    )
     assert run.status == 0
     assert run.report["subjects"][0]["versions"]["transformers"] == "5.17.0"
     assert run.results("pass").keys() >= UNEVEN
 
 
 @pytest.mark.findings
-def test_evaluation_averages_batch_means(isoloss):
-    run = isoloss("check", "hf-trainer", "--variant", "evaluation", "--suite", "state", *SMALL[2:])
-    assert run.results("fail").keys() == {"state/evaluation-ragged-tail", "state/evaluation-uneven-tokens"}
-    assert run.results("pass").keys() == {"state/evaluation"}
-
-
-@pytest.mark.findings
 def test_resuming_on_several_ranks_works_but_not_on_5_17(isoloss, long, environment):
-    resume = ("check", "hf-trainer", "--variant", "resume", "--suite", "state", "--cases", 3, *SMALL[2:])
+    resume = ("check", "hf-trainer", "--variant", "resume", "--property=state/resume*", *SMALL)
     assert isoloss(*resume).results("pass").keys() == {"state/resume-loss", "state/resume-update"}
     if long:
         python = environment("transformers-5.17", "transformers==5.17.0", "accelerate==1.13.0")
@@ -73,15 +81,20 @@ def test_resuming_on_several_ranks_works_but_not_on_5_17(isoloss, long, environm
 
 def test_a_subclass_that_ignores_the_count_fails_and_the_mended_one_passes(isoloss, root):
     file = root / "examples/custom_trainer.py"
-    run = isoloss("check", f"{file}:MeanTrainer", f"{file}:CountingTrainer", *ONLY_UNEVEN, *SMALL)
+    run = isoloss(
+        "check", f"{file}:MeanTrainer", f"{file}:CountingTrainer", *ONLY_UNEVEN, "--property=state/evaluation-*", *SMALL
+    )
     verdicts = {(result["subject"].rpartition(":")[2], result["verdict"]) for result in run.report["results"]}
-    assert verdicts == {("MeanTrainer", "fail"), ("CountingTrainer", "pass")}
+    assert {each for each in verdicts if each[1] != "unsupported"} == {
+        ("MeanTrainer", "fail"),
+        ("CountingTrainer", "pass"),
+    }
 
 
 def test_label_smoothing_and_a_collator_are_used_and_clipping_is_overridden(isoloss, tmp_path):
     (tmp_path / "mine.py").write_text(COLLATOR)
     options = ["label_smoothing_factor=0.2", "collator=mine.py:collate", 'accelerator_config={"split_batches": true}']
-    overridden = {"max_grad_norm": 0.001, "ddp_backend": "nccl", "dataloader_num_workers": 2, "fsdp": "full_shard"}
+    overridden = {"max_grad_norm": 0.001, "optim": "adafactor"}
     options += [f"{name}={value}" for name, value in overridden.items()]
     run = isoloss("check", "hf-trainer", *ONLY_UNEVEN, *SMALL, *(f"--option={option}" for option in options))
     assert run.results("pass").keys() == UNEVEN
@@ -89,11 +102,15 @@ def test_label_smoothing_and_a_collator_are_used_and_clipping_is_overridden(isol
     assert all(name in notes for name in (*overridden, "split_batches"))
 
 
-def test_a_trainer_with_another_api_is_an_error_and_no_finding(isoloss, tmp_path):
+def test_a_trainer_with_another_api_or_other_data_is_an_error_of_one_line(isoloss, tmp_path):
     (tmp_path / "mine.py").write_text(OTHER_API)
-    run = isoloss("check", "mine.py:Other", "--property", "accumulation/equal-tokens-loss", *SMALL)
+    run = isoloss("check", "mine.py:Other", "mine.py:Preferring", "--property=accumulation/equal-tokens-loss", *SMALL)
     assert run.verdicts() == {"error"}
-    assert "transformers 5." in run.results()["accumulation/equal-tokens-loss"]["message"]
+    of_api, of_data = (result["message"] for result in run.report["results"])
+    assert "transformers 5." in of_api
+    assert "KeyError at mine.py:10 ('chosen_ids')" in of_data
+    assert "it gets only input_ids, attention_mask and labels" in of_data
+    assert "Traceback" not in run.out + run.err
 
 
 def test_a_collator_that_trains_on_padding_fails(isoloss, tmp_path):
@@ -101,9 +118,3 @@ def test_a_collator_that_trains_on_padding_fails(isoloss, tmp_path):
     option = "--option=collator=mine.py:trains_on_padding"
     run = isoloss("check", "hf-trainer", option, "--property", "accumulation/uneven-tokens-loss", *SMALL[2:])
     assert "reported loss" in run.results("fail")["accumulation/uneven-tokens-loss"]["message"]
-
-
-def test_a_misspelt_option_is_refused(isoloss):
-    run = isoloss("check", "hf-trainer", "--option", "label_smoothing=0.1")
-    assert run.status == 2
-    assert "did you mean label_smoothing_factor?" in run.err

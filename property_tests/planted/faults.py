@@ -147,8 +147,10 @@ class EmptyBatchNan(Loop):
 
 @PLANTED.add("empty-step-nan", "accumulation/empty-step-* world/empty-step-*", fault="empty-batch-nan", **EVERYTHING)
 class EmptyStepNan(Loop):
-    def backward(self, shares):
-        return super().backward({term: share * self.targets / self.targets for term, share in shares.items()})
+    def unscale(self):
+        """It has divided by at least 1, and now puts the true count in the place of that."""
+        super().unscale()
+        torch._foreach_mul_(self.gradients(), self.targets.clamp(min=1) / self.targets)
 
     def divisors(self, window, term):
         self.targets = over_ranks(sum(self.counts(batch)[term] for batch in window))
@@ -285,6 +287,13 @@ class AmpScaleLeak(Loop):
     def unscale(self):
         super().unscale()
         super().unscale()
+
+
+@PLANTED.add("unscales-after-growth", "scaling/overflow-skips", fault="amp-scale-leak", **EVERYTHING)
+class UnscalesAfterGrowth(Loop):
+    def unscale(self):
+        grows = self.clean_steps + 1 == self.case.growth_interval
+        torch._foreach_div_(self.gradients(), self.scale * (2 if grows else 1))
 
 
 @catalogued("overflow-rank-local", "scaling/overflow-skips scaling/back-off")

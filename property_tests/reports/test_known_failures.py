@@ -57,7 +57,8 @@ OFFSETS = {offsets}
 
 def train(case):
     report = case.report
-    case.report = lambda loss, model: report(loss + (OFFSETS[case.variant] if case.accumulation_steps > 1 else 0), model)
+    offset = OFFSETS[case.variant] if case.accumulation_steps > 1 else 0
+    case.report = lambda loss, model: report(loss + offset, model)
     right(case)
 
 for name in OFFSETS:

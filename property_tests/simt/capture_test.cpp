@@ -24,10 +24,11 @@ TEST(Capture, NoTensorOnTheCpuIsFrozenIntoAGraph) {
   EXPECT_NO_THROW(cross_entropy(logits, labels, {.normalizer = number}));
 
   capturing = true;
-  EXPECT_NO_THROW(cross_entropy(logits, labels, {.normalizer = number.to(at::kMeta)}));
+  EXPECT_NO_THROW(cross_entropy(logits, labels));
   const auto says = [](const char* text) { return testing::ThrowsMessage<c10::Error>(testing::HasSubstr(text)); };
   const auto refuses = says("in a CUDA graph, normalizer must be on meta");
   EXPECT_THAT([&] { cross_entropy(logits, labels, {.normalizer = number}); }, refuses);
+  EXPECT_THAT([&] { cross_entropy(logits, labels, {.normalizer = number.to(at::kMeta)}); }, testing::Not(refuses));
   EXPECT_THAT([&] { cross_entropy_and_grad(logits, labels, {.normalizer = number}); }, refuses);
   EXPECT_THAT([&] { linear_cross_entropy(logits, logits, labels, {}, {.normalizer = number}); }, refuses);
   EXPECT_THAT([&] { unscale_check_norm({logits}, number); }, says("must be on cpu with inverse_scale"));

@@ -48,9 +48,22 @@ def build(case: isoloss.Case) -> Any:
     return engine
 
 
-def factor(optimizer: Any) -> Any:
-    """At stage 0, recent releases keep the fp16 factor in an object of its own."""
-    return getattr(optimizer, "loss_scale_config", optimizer).cur_scale
+class FactorReader:
+    """Reads the fp16 factor after each step of one case.
+
+    DeepSpeed's first growth takes one clean step more than its later ones, so only the first can be set to the case's.
+    """
+
+    def __init__(self, case: isoloss.Case) -> None:
+        self.interval = case.growth_interval
+        self.clean_steps = 0
+
+    def __call__(self, engine: Any) -> Any:
+        self.clean_steps = self.clean_steps + 1 if engine.was_step_applied() else 0
+        if self.interval and self.clean_steps == 2 * self.interval - 1:
+            raise isoloss.Unsupported("no setting makes DeepSpeed grow its fp16 factor at the steps of this case")
+        # At stage 0, recent releases keep the factor in an object of its own.
+        return getattr(engine.optimizer, "loss_scale_config", engine.optimizer).cur_scale
 
 
 def monitored_loss(case: isoloss.Case) -> float | None:
@@ -68,7 +81,7 @@ def token_weights(case: isoloss.Case, window: list[dict[str, Tensor]]) -> dict[s
     return dict(zip(case.terms, counts * len(window) * case.world_size / totals.clamp(min=1), strict=True))
 
 
-def step(case: isoloss.Case, window: list[dict[str, Tensor]], engine: Any) -> None:
+def step(case: isoloss.Case, window: list[dict[str, Tensor]], engine: Any, factor_of: FactorReader) -> None:
     is_short = len(window) < case.accumulation_steps
     if is_short:
         engine.set_train_batch_size(len(window) * case.world_size)
@@ -92,17 +105,14 @@ def step(case: isoloss.Case, window: list[dict[str, Tensor]], engine: Any) -> No
     total = torch.stack(logged).mean(0)
     dist.all_reduce(total)
     terms = dict(zip(case.terms, total / case.world_size, strict=True))
-    case.report(case.total(terms), engine, terms=terms, scale=factor(engine.optimizer) if case.loss_scale else None)
+    case.report(case.total(terms), engine, terms=terms, scale=factor_of(engine) if case.loss_scale else None)
 
 
 def train(case: isoloss.Case) -> None:
     engine = build(case)
-    clean_steps = 0
+    factor_of = FactorReader(case)
     for done, window in enumerate(case.windows(), start=1):
-        step(case, window, engine)
-        clean_steps = clean_steps + 1 if engine.was_step_applied() else 0
-        if case.growth_interval and clean_steps == 2 * case.growth_interval - 1:
-            raise isoloss.Unsupported("no setting makes DeepSpeed grow its fp16 factor at the steps of this case")
+        step(case, window, engine, factor_of)
         if done == case.resume_after:
             engine.save_checkpoint(case.folder)
             engine.destroy()
@@ -131,7 +141,8 @@ WEIGHTING = (
     "DeepSpeed averages what backward is given, so multiply each micro-batch's mean by its count of targets over the "
     "step's mean count. The variant token-count is that loop."
 )
-FIXES = dict.fromkeys(("mean-of-means", "mean-of-rank-means"), WEIGHTING)
+ENGINE_FIXES = {"gradient-low-precision": "In DeepSpeed's config, set data_types.grad_accum_dtype to fp32."}
+FIXES = dict.fromkeys(("mean-of-means", "mean-of-rank-means"), WEIGHTING) | ENGINE_FIXES
 
 
 def configure_monitor(options: dict[str, Any]) -> dict[str, Any] | None:

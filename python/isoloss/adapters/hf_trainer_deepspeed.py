@@ -9,7 +9,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 import isoloss
 from isoloss.adapters import deepspeed_options, hf_trainer
 from isoloss.adapters.deepspeed_setup import FP16_NOTES
-from isoloss.adapters.deepspeed_zero import factor, fp16_config
+from isoloss.adapters.deepspeed_zero import ENGINE_FIXES, FactorReader, fp16_config
 from isoloss.adapters.option_rules import refusal
 from isoloss.adapters.trainer_options import FEATURES, LACKS, configured
 from isoloss.adapters.trainer_run import RESOLUTION, run
@@ -34,7 +34,7 @@ def build(case: isoloss.Case) -> Any:
 
 
 def train(case: isoloss.Case) -> None:
-    run(case, build, lambda engine: factor(engine.optimizer))
+    run(case, build, FactorReader(case))
 
 
 def configure(stage: int, features: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any] | None:
@@ -58,6 +58,7 @@ def configure(stage: int, features: tuple[str, ...], options: dict[str, Any]) ->
     engine = next(iter(kept.values()))
     return declared | {
         "dtypes": tuple(kept),
+        "fixes": declared["fixes"] | ENGINE_FIXES,
         "options": declared["options"] | engine["options"],
         "notes": (*declared["notes"], *engine["notes"], *(FP16_NOTES if has_fp16 else ())),
     }

@@ -104,7 +104,7 @@ def module_notes(found: Any, options: dict[str, Any]) -> list[str]:
         loss += "; in validation, as " + (options.get("val_loss_name") or f"the first of {', '.join(VALIDATION_NAMES)}")
     return [
         f"{found.__name__} gets the case's model {place}. Its loss is what it logs as {loss}.",
-        "Its configure_optimizers is replaced by plain SGD, and its configure_gradient_clipping by Lightning's default.",
+        "Its configure_optimizers is replaced by plain SGD, and its configure_gradient_clipping by the default.",
     ]
 
 
