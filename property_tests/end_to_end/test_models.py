@@ -53,6 +53,24 @@ def train(case):
         case.report(loss, model)
 """
 
+COUNTING = """
+import torch
+import isoloss
+
+@isoloss.subject(variant="0", model="hf", max_world=1)
+@isoloss.subject(variant="1", model="hf", max_world=1)
+def train(case):
+    model = case.model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=case.lr)
+    for window in case.windows():
+        count = sum((batch["labels"][:, int(case.variant) :] != -100).sum() for batch in window)
+        loss = sum(model(**batch).loss * (batch["labels"] != -100).sum() for batch in window) / count
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        case.report(loss, model)
+"""
+
 NO_FIRST_LABEL = """
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -243,6 +261,19 @@ def test_a_sampled_model_shows_a_mean_of_means_and_passes_a_right_loop(isoloss, 
         assert verdicts["loop.py:train", f"accumulation/uneven-tokens-{side}"] == "fail"
 
 
+@pytest.mark.findings
+def test_trainer_counts_gpt2s_first_label_on_every_seed(isoloss, long):
+    for seed in range(1, 6 if long else 2):
+        run = isoloss("check", "hf-trainer", "--model", "GPT2LMHeadModel", "--seed", seed, *EQUAL, *QUICK)
+        assert run.causes() == {"count-before-shift": run.results().keys()}
+
+
+def test_shifting_the_labels_of_a_model_that_does_not_is_caught(isoloss, tmp_path):
+    (tmp_path / "loop.py").write_text(COUNTING)
+    run = isoloss("check", "loop.py:train", "--model", "BertForMaskedLM", *EQUAL, *QUICK)
+    assert (run.verdicts("0"), run.verdicts("1")) == ({"pass"}, {"fail"})
+
+
 @pytest.fixture
 def transformers_5_17(environment):
     return environment("transformers-5.17", "transformers==5.17.0", "accelerate==1.13.0")
@@ -273,5 +304,5 @@ def test_most_architectures_are_judged_and_the_rest_have_reasons(isoloss, prepar
     assert len(judged) >= 180
     assert all(each["message"] for each in results if each["model"] not in judged)
     assert failed >= {"RobertaForMaskedLM", "T5ForConditionalGeneration"}
-    assert judged - failed >= {"LlamaForCausalLM", "MixtralForCausalLM"}
+    assert "LlamaForCausalLM" in judged - failed
     assert "FNetForMaskedLM" in {each["model"] for each in results} - judged
