@@ -2,11 +2,13 @@
 
 #include <CLI/CLI.hpp>
 
-#include "arguments.h"
-#include "bench.h"
+#include "isoloss/conformance/commands/arguments.h"
+#include "isoloss/conformance/commands/bench.h"
 
 // The flags of each command, bound to what they fill in.
 namespace isoloss::cli {
+
+using namespace commands;  // NOLINT(google-build-using-namespace): the flags only fill in their arguments.
 
 void add_python_flag(CLI::App& app, Arguments& arguments);
 void add_output_flags(CLI::App& app, Outputs& outputs);

@@ -4,16 +4,17 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "check.h"
+#include "isoloss/conformance/commands/check.h"
 #include "flags.h"
 #include "isoloss/reports/input.h"
 #include "isoloss/reports/words.h"
-#include "list.h"
-#include "replay.h"
-#include "run.h"
-#include "saved_reports.h"
-#include "subjects.h"
-#include "usage_error.h"
+#include "isoloss/subjects/in_process_engine.h"
+#include "isoloss/conformance/commands/list.h"
+#include "isoloss/conformance/commands/replay.h"
+#include "isoloss/conformance/commands/run.h"
+#include "isoloss/conformance/commands/saved_reports.h"
+#include "isoloss/conformance/commands/subjects.h"
+#include "isoloss/conformance/commands/usage_error.h"
 
 namespace isoloss::cli {
 namespace {
@@ -72,7 +73,7 @@ int run(int argc, char** argv, Arguments& arguments) {
 
   if (diff) return run_diff(report, new_report, arguments.outputs);
   if (render) return run_render(report, arguments.outputs, arguments.verbose);
-  if (list) return run_list(arguments.python, arguments.verbose), reports::kNothingUnexpected;
+  if (list) return run_list(arguments), reports::kNothingUnexpected;
   // The rest have workers to end, whatever becomes of standard output.
   std::signal(SIGPIPE, SIG_IGN);
   if (bench) return run_bench(arguments, bench_arguments);
@@ -104,11 +105,11 @@ int complain(const std::exception& error, const Arguments& arguments, reports::E
 }  // namespace isoloss::cli
 
 int main(int argc, char** argv) {
-  isoloss::cli::Arguments arguments;
+  isoloss::commands::Arguments arguments{.load_engine = [] { return isoloss::subjects::load_in_process_engine(); }};
   try {
     isoloss::cli::restore_library_path();
     return isoloss::cli::run(argc, argv, arguments);
-  } catch (const isoloss::cli::UsageError& error) {
+  } catch (const isoloss::commands::UsageError& error) {
     return isoloss::cli::complain(error, arguments, isoloss::reports::kWrongUsage);
   } catch (const isoloss::reports::InputError& error) {
     return isoloss::cli::complain(error, arguments, isoloss::reports::kWrongUsage);

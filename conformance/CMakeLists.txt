@@ -1,61 +1,61 @@
-# Only the oracle includes Torch, which keeps the rest quick to compile.
-isoloss_library(oracle kernel/exact.cpp oracle.cpp)
+# The rooms, in the order in which a case passes them. A room sees the headers of those that it uses and no others, and
+# it can use only one that stands above it here.
+function(room name)
+  cmake_parse_arguments(arg "" "" "USES;LIBRARIES" ${ARGN})
+  list(TRANSFORM arg_UNPARSED_ARGUMENTS PREPEND ${name}/)
+  list(TRANSFORM arg_USES PREPEND isoloss::)
+  foreach(used IN LISTS arg_USES)
+    if(NOT TARGET ${used})
+      message(FATAL_ERROR "The room ${name} uses ${used}, which does not stand above it")
+    endif()
+  endforeach()
+  isoloss_library(${name} ${arg_UNPARSED_ARGUMENTS} FOLDER ${name})
+  target_link_libraries(isoloss_${name} PUBLIC ${arg_USES} PRIVATE ${arg_LIBRARIES})
+endfunction()
+
+room(case case.cpp loss_case.cpp)
+
+room(trace weights.cpp)
+
+room(objectives objectives.cpp records.cpp
+  USES case)
+
+room(subject case_json.cpp interruption.cpp process.cpp protocol.cpp scratch.cpp subject.cpp validity.cpp worker.cpp
+  USES objectives trace
+  LIBRARIES fmt::fmt nlohmann_json::nlohmann_json)
+
+room(generate draw.cpp generators.cpp shrink.cpp
+  USES subject
+  LIBRARIES rapidcheck)
+
+room(oracle exact_loss.cpp model_oracle.cpp oracle.cpp
+  USES subject
+  LIBRARIES isoloss::reference)
+# Only this room includes Torch, which keeps the others quick to compile.
 isoloss_use_torch(isoloss_oracle PRIVATE)
-target_link_libraries(isoloss_oracle PRIVATE isoloss::reference isoloss::cases)
 
-# What a subject needs to know: cases, observations and their spelling on the wire.
-isoloss_library(cases case.cpp case_json.cpp interruption.cpp objective.cpp protocol.cpp scratch.cpp subject.cpp validity.cpp
-  weights.cpp)
-target_link_libraries(isoloss_cases PRIVATE nlohmann_json::nlohmann_json)
+room(judge expectation.cpp judges.cpp loss_function.cpp loss_trial.cpp property.cpp trial.cpp trial_runner.cpp
+  USES generate oracle
+  LIBRARIES isoloss::reports fmt::fmt nlohmann_json::nlohmann_json)
 
-isoloss_library(conformance
-  describe.cpp
-  diagnosis/catalogue.cpp
-  diagnosis/diagnose.cpp
-  diagnosis/differences.cpp
-  diagnosis/divisors.cpp
-  diagnosis/fit.cpp
-  diagnosis/hypotheses.cpp
-  diagnosis/inquiry.cpp
-  diagnosis/kernel_hypotheses.cpp
-  diagnosis/optimizer_hypotheses.cpp
-  diagnosis/pipeline_hypotheses.cpp
-  diagnosis/precision_hypotheses.cpp
-  diagnosis/reweighting.cpp
-  diagnosis/scaling_hypotheses.cpp
-  diagnosis/step_hypotheses.cpp
-  diagnosis/unsplit.cpp
-  diagnosis/weightings.cpp
-  draw.cpp
-  expectation.cpp
-  generators.cpp
-  investigation.cpp
-  judges.cpp
-  kernel/loss_case.cpp
-  kernel/loss_function.cpp
-  kernel/loss_runner.cpp
-  kernel/loss_trial.cpp
-  lab.cpp
-  property.cpp
-  runner.cpp
-  selection.cpp
-  shrink.cpp
-  suites/accumulation.cpp
-  suites/features.cpp
-  suites/kernel.cpp
-  suites/objectives.cpp
-  suites/outputs.cpp
-  suites/pipeline.cpp
-  suites/precision.cpp
-  suites/scaling.cpp
-  suites/splits.cpp
-  suites/state.cpp
-  suites/suites.cpp
-  suites/world.cpp
-  trial.cpp
-  worker/model_oracle.cpp
-  worker/process.cpp
-  worker/worker.cpp)
-target_link_libraries(isoloss_conformance
-  PUBLIC isoloss::cases isoloss::reports
-  PRIVATE isoloss::oracle fmt::fmt nlohmann_json::nlohmann_json rapidcheck)
+room(diagnosis catalogue.cpp diagnose.cpp differences.cpp divisors.cpp failed_trial.cpp fit.cpp hypotheses.cpp
+  kernel_hypotheses.cpp optimizer_hypotheses.cpp pipeline_hypotheses.cpp precision_hypotheses.cpp reweighting.cpp
+  scaling_hypotheses.cpp step_hypotheses.cpp unsplit.cpp weightings.cpp
+  USES judge reports
+  LIBRARIES fmt::fmt)
+
+room(suites accumulation.cpp features.cpp kernel.cpp objectives.cpp outputs.cpp pipeline.cpp precision.cpp scaling.cpp
+  splits.cpp state.cpp suites.cpp world.cpp
+  USES judge
+  LIBRARIES isoloss::reports fmt::fmt)
+
+room(run describe.cpp loss_checker.cpp pending_result.cpp runner.cpp selection.cpp training_checker.cpp
+  USES diagnosis suites
+  LIBRARIES fmt::fmt)
+
+room(commands bench.cpp check.cpp check_loss.cpp check_subjects.cpp claimed_files.cpp known_failures.cpp list.cpp
+  outputs.cpp paths.cpp project_file.cpp python.cpp replay.cpp run.cpp saved_reports.cpp side_files.cpp subjects.cpp
+  variants.cpp
+  USES run
+  LIBRARIES fmt::fmt nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
+target_compile_definitions(isoloss_commands PRIVATE ISOLOSS_VERSION="${PROJECT_VERSION}")

@@ -12,13 +12,13 @@ namespace isoloss::reference {
 // Every sample of a step, from all ranks and micro-batches, as tensors [B, ...]. docs/your-loop.md names them.
 using Batch = std::map<std::string, at::Tensor>;
 
-struct Objective {
-  std::string name = "causal-lm";
+struct LossChoice {
+  std::string objective = "causal-lm";
   double label_smoothing = 0;  // of causal-lm
 };
 
 // [K, B]: for each of the objective's K terms and each sample, the sum of that sample's losses. The model runs in the
 // weights' dtype, and the losses in that or in fp32, whichever is wider.
-at::Tensor sample_losses(const Objective& objective, const Model& model, const Weights& weights, const Batch& batch);
+at::Tensor sample_losses(const LossChoice& loss, const Model& model, const Weights& weights, const Batch& batch);
 
 }  // namespace isoloss::reference

@@ -5,11 +5,11 @@
 namespace isoloss::reference {
 
 Step unsplit_step(const Model& model, const Weights& weights, const Batch& batch, const at::Tensor& shares,
-                  const Objective& objective) {
+                  const LossChoice& choice) {
   Weights leaves;
   for (const auto& [name, weight] : weights) leaves[name] = weight.detach().requires_grad_();
 
-  const at::Tensor losses = sample_losses(objective, model, leaves, batch);
+  const at::Tensor losses = sample_losses(choice, model, leaves, batch);
   const at::Tensor loss = (shares.to(losses.dtype()) * losses).sum();
   loss.backward();
 

@@ -16,6 +16,6 @@ struct Step {
 // The loss sum(shares * sample_losses) and its gradient, in one forward and one backward pass. For the mean over
 // targets every share is 1 / targets.
 Step unsplit_step(const Model& model, const Weights& weights, const Batch& batch, const at::Tensor& shares,
-                  const Objective& objective = {});
+                  const LossChoice& choice = {});
 
 }  // namespace isoloss::reference

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "isoloss/conformance/objective.h"
+#include "isoloss/conformance/objectives/objectives.h"
 
 namespace isoloss::subjects {
 

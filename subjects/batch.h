@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "isoloss/conformance/case.h"
+#include "isoloss/conformance/case/case.h"
 
 namespace isoloss::subjects {
 

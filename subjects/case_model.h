@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "isoloss/conformance/subject.h"
+#include "isoloss/conformance/subject/subject.h"
 #include "isoloss/subjects/batch.h"
 
 namespace isoloss::subjects {

@@ -5,9 +5,9 @@
 #include <cmath>
 #include <memory>
 
-#include "isoloss/conformance/objective.h"
+#include "isoloss/conformance/objectives/objectives.h"
 #include "isoloss/engine/pipeline/pipeline.h"
-#include "isoloss/subjects/objective.h"
+#include "isoloss/subjects/case_loss.h"
 #include "isoloss/subjects/stages.h"
 
 namespace isoloss::subjects {
@@ -44,7 +44,7 @@ struct Run {
   engine::Engine engine;
 };
 
-void train(Run& run, const Objective& objective, const std::vector<Batch>& batches, StepObservation& seen) {
+void train(Run& run, const CaseLoss& objective, const std::vector<Batch>& batches, StepObservation& seen) {
   run.engine.begin_step(objective.window(batches));
   for (const Batch& batch : batches) {
     const engine::Losses losses = objective.losses(run.engine, run.model, batch, seen);
@@ -57,7 +57,7 @@ void train(Run& run, const Objective& objective, const std::vector<Batch>& batch
   seen.values["scale"] = {run.engine.scaler().scale()};
 }
 
-void evaluate(Run& run, const Objective& objective, const std::vector<Batch>& batches, StepObservation& seen) {
+void evaluate(Run& run, const CaseLoss& objective, const std::vector<Batch>& batches, StepObservation& seen) {
   const auto loss_of = [&](const Batch& batch) {
     return objective.losses(run.engine, run.model, batch, seen).at(engine::kOnlyTerm);
   };
@@ -75,7 +75,7 @@ std::vector<StepObservation> run_stage(const Case& c, const conformance::Weights
   const int index = rank.stages->getRank();
   const CaseModel model(c, weights_of_stage(c, initial, index), rank.device);
   torch::optim::SGD optimizer(model.parameters(), c.lr);
-  const Objective objective{c, rank.compute_fp32_loss};
+  const CaseLoss objective{c, rank.compute_fp32_loss};
   std::vector<StepObservation> observed;
 
   engine::Stage stage = make_stage(c, model, index);
@@ -108,7 +108,7 @@ std::vector<StepObservation> run_stage(const Case& c, const conformance::Weights
 std::vector<StepObservation> run_engine_rank(const Case& c, const conformance::Weights& initial,
                                              const EngineRank& rank) {
   if (c.pipeline) return run_stage(c, initial, rank);
-  const Objective objective{c, rank.compute_fp32_loss};
+  const CaseLoss objective{c, rank.compute_fp32_loss};
   auto run = std::make_unique<Run>(c, initial, rank);
   std::vector<StepObservation> observed;
   for (const conformance::Step& step : c.steps) {

@@ -4,7 +4,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <vector>
 
-#include "isoloss/conformance/subject.h"
+#include "isoloss/conformance/subject/subject.h"
 
 namespace isoloss::subjects {
 

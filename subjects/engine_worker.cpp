@@ -4,7 +4,7 @@
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
-#include "isoloss/conformance/protocol.h"
+#include "isoloss/conformance/subject/protocol.h"
 #include "isoloss/subjects/engine_rank.h"
 
 namespace isoloss::subjects {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "isoloss/conformance/scratch.h"
+#include "isoloss/conformance/subject/scratch.h"
 #include "isoloss/engine/comm/in_process.h"
 #include "isoloss/subjects/engine_rank.h"
 
@@ -13,18 +13,11 @@ namespace {
 
 using conformance::Observation;
 
-std::vector<int> ranks_from(int first, int count, int stride) {
-  std::vector<int> ranks;
-  for (int i = 0; i < count; ++i) ranks.push_back(first + (i * stride));
-  return ranks;
-}
-
 class InProcessEngine : public conformance::Subject {
  public:
   explicit InProcessEngine(bool compute_fp32_loss) : compute_fp32_loss_(compute_fp32_loss) {
     std::ranges::copy(conformance::all<conformance::Feature>(),
                       std::inserter(declaration_.features, declaration_.features.end()));
-    std::erase(declaration_.losses, conformance::Objective::kTwoHeads);
   }
 
   const conformance::Declaration& declaration() const override { return declaration_; }
@@ -39,8 +32,8 @@ class InProcessEngine : public conformance::Subject {
       engine::run_in_process(c.world_size(), [&](const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
         const int rank = group->getRank();
         const EngineRank own{
-            .replicas = engine::in_process_subgroup(*group, ranks_from(rank - (rank % c.replicas()), c.replicas(), 1)),
-            .stages = engine::in_process_subgroup(*group, ranks_from(rank % c.replicas(), c.stages(), c.replicas())),
+            .replicas = engine::in_process_subgroup(*group, c.mesh().along_replicas(rank)),
+            .stages = engine::in_process_subgroup(*group, c.mesh().along_stages(rank)),
             .folder = scratch ? scratch->path() : "",
             .compute_fp32_loss = compute_fp32_loss_};
         observed.ranks[rank] = run_engine_rank(c, initial, own);
@@ -61,7 +54,7 @@ class InProcessEngine : public conformance::Subject {
                                         .default_world = 8,
                                         .empty_step = true,
                                         .dtypes = conformance::all<conformance::Dtype>(),
-                                        .losses = conformance::all<conformance::Objective>(),
+                                        .losses = {"causal-lm", "log-probs", "reward", "ppo-actor", "ppo-critic", "advantages"},
                                         .stages = 4,
                                         .schedules = conformance::all<conformance::Schedule>(),
                                         .is_adapter = true};

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "isoloss/conformance/subject.h"
+#include "isoloss/conformance/subject/subject.h"
 
 namespace isoloss::subjects {
 

@@ -5,22 +5,22 @@
 #include "isoloss/conformance/diagnosis/hypotheses.h"
 #include "isoloss/conformance/diagnosis/reweighting.h"
 #include "isoloss/conformance/diagnosis/unsplit.h"
-#include "isoloss/conformance/judges.h"
+#include "isoloss/conformance/judge/judges.h"
 
 namespace isoloss::conformance {
 namespace {
 
 // No name is better than a wrong name.
-std::vector<std::string> name_faults(const Inquiry& inquiry) {
-  const bool is_wrong_value = inquiry.judgement.aspect == Aspect::kLoss || inquiry.judgement.aspect == Aspect::kUpdate;
+std::vector<std::string> name_faults(const FailedTrial& failed) {
+  const bool is_wrong_value = failed.judgement.aspect == Aspect::kLoss || failed.judgement.aspect == Aspect::kUpdate;
   // With the wrong labels, no case comes out right, and so no other hypothesis can be tested.
-  if (is_wrong_value && misaligns_labels(inquiry.experiments)) return {"labels-misaligned"};
-  std::vector<std::string> faults = weighting_faults(inquiry);
+  if (is_wrong_value && misaligns_labels(failed.trials)) return {"labels-misaligned"};
+  std::vector<std::string> faults = weighting_faults(failed);
   bool are_independent = faults.empty();
   for (const auto& family : {step_hypotheses(), precision_hypotheses(), optimizer_hypotheses(), scaling_hypotheses(),
                              pipeline_hypotheses()}) {
     for (const Hypothesis& hypothesis : family) {
-      if (!hypothesis.holds(inquiry)) continue;
+      if (!hypothesis.holds(failed)) continue;
       are_independent = are_independent && hypothesis.is_independent;
       if (!faults.empty() && !are_independent) return {};
       faults.emplace_back(hypothesis.fault);
@@ -30,28 +30,28 @@ std::vector<std::string> name_faults(const Inquiry& inquiry) {
 }
 
 // Momentum mixes the steps' gradients, so a fault in their weights shows only without it.
-std::vector<std::string> name_faults_without_momentum(const Inquiry& inquiry) {
-  if (inquiry.c().momentum == 0 || inquiry.judgement.aspect != Aspect::kUpdate) return {};
-  const Trial& plain = inquiry.run(inquiry.edited([](Case& c) { c.momentum = 0; }));
+std::vector<std::string> name_faults_without_momentum(const FailedTrial& failed) {
+  if (failed.c().momentum == 0 || failed.judgement.aspect != Aspect::kUpdate) return {};
+  const Trial& plain = failed.run(failed.edited([](Case& c) { c.momentum = 0; }));
   if (plain.observed.status != Observation::Status::kCompleted || !judge_update(plain).fails()) return {};
-  return weighting_faults({inquiry.experiments, inquiry.property, plain, judge_update(plain)});
+  return weighting_faults({failed.trials, failed.property, plain, judge_update(plain)});
 }
 
 }  // namespace
 
-reports::Diagnosis diagnose(Inquiry inquiry) {
+reports::Diagnosis diagnose(FailedTrial failed) {
   // The loss is the sum of its terms, and says more than one of them.
-  if (inquiry.judgement.value.starts_with("term/") && judge_loss(inquiry.trial).fails())
-    inquiry.judgement = judge_loss(inquiry.trial);
+  if (failed.judgement.value.starts_with("term/") && judge_loss(failed.trial).fails())
+    failed.judgement = judge_loss(failed.trial);
   reports::Diagnosis diagnosis;
   try {
-    diagnosis.divisors = measure_divisors(inquiry);
-    if (diagnosis.divisors) diagnosis.measurement = describe(*diagnosis.divisors, inquiry.c());
-    std::vector<std::string> faults = name_faults(inquiry);
-    if (faults.empty()) faults = name_faults_without_momentum(inquiry);
+    diagnosis.divisors = measure_divisors(failed);
+    if (diagnosis.divisors) diagnosis.measurement = describe(*diagnosis.divisors, failed.c());
+    std::vector<std::string> faults = name_faults(failed);
+    if (faults.empty()) faults = name_faults_without_momentum(failed);
     for (const std::string& id : faults) {
       const Fault& fault = fault_named(id);
-      const auto& fixes = inquiry.experiments.lab().declaration().fixes;
+      const auto& fixes = failed.trials.runner().declaration().fixes;
       diagnosis.causes.push_back({id, fault.explanation, fault.fix + (fixes.contains(id) ? " " + fixes.at(id) : "")});
     }
   } catch (const OracleError& error) {

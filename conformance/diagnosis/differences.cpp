@@ -9,9 +9,9 @@
 #include <cmath>
 
 #include "isoloss/conformance/diagnosis/unsplit.h"
-#include "isoloss/conformance/generators.h"
-#include "isoloss/conformance/judges.h"
-#include "isoloss/conformance/weights.h"
+#include "isoloss/conformance/generate/generators.h"
+#include "isoloss/conformance/judge/judges.h"
+#include "isoloss/conformance/trace/weights.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::conformance {
@@ -59,16 +59,16 @@ std::optional<int> decimal_places(const Trial& trial) {
 
 class Probes {
  public:
-  explicit Probes(Experiments& experiments)
-      : experiments_(experiments), declaration_(experiments.lab().declaration()) {}
+  explicit Probes(TrialCache& trials)
+      : trials_(trials), declaration_(trials.runner().declaration()) {}
 
   Differences run() {
-    const Trial* first = run_unsplit(experiments_, {kRow});
+    const Trial* first = run_unsplit(trials_, {kRow});
     if (first == nullptr || (judge_update_and_loss(*first).fails() && is_at_fault(*first))) return {};
     for (const std::string_view row : {kRow, kOneTarget}) {
-      if (const Trial* trial = run_unsplit(experiments_, {row})) probe_row(*trial, {row});
+      if (const Trial* trial = run_unsplit(trials_, {row})) probe_row(*trial, {row});
     }
-    if (declaration_.padding == Padding::kAny && !needs_unbroken_samples(first->c.objective)) probe_padding();
+    if (declaration_.padding == Padding::kAny && !record_of(first->c.objective).needs_unbroken_samples) probe_padding();
     probe_two_rows();
     if (!declaration_.one_step) probe_steps(*first);
     return found_;
@@ -85,36 +85,36 @@ class Probes {
 
   // It has a known fault, breaks a promise that it made, or gives another result each time.
   bool is_at_fault(const Trial& first) {
-    if (misaligns_labels(experiments_)) return true;
+    if (misaligns_labels(trials_)) return true;
     const double tolerance = 2 * first.expected[0].loss_tolerance;
     if (first.c.label_smoothing != 0 && judge_loss(first).fails()) {
       Trial unsmoothed = first;
       unsmoothed.c.label_smoothing = 0;
-      const double loss = evaluate_instead(experiments_, unsmoothed, 0, first.c.steps[0]).loss;
+      const double loss = evaluate_instead(trials_, unsmoothed, 0, first.c.steps[0]).loss;
       if (std::abs(reported_loss(first) - loss) <= tolerance) return true;
     }
-    const Trial again = experiments_.lab().run_hurried(first.c);
+    const Trial again = trials_.runner().run(first.c, RunMode::kHurried);
     return !is_whole(again) || !(std::abs(reported_loss(again) - reported_loss(first)) <= tolerance);
   }
 
   // Of those that have not differed so far. A wrong divisor is no difference, but a fault.
   bool loss_differs(const Rows& rows) {
-    return !found_.in_loss && !has_proportional_loss(experiments_, rows) && !has_imprecise_loss();
+    return !found_.in_loss && !has_proportional_loss(trials_, rows) && !has_imprecise_loss();
   }
   bool direction_differs(const Trial& trial) {
     return !found_.in_update && !factor_of(trial, 0, trial.expected[0].update) &&
-           !rounds_gradient_to_16_bits(experiments_);
+           !rounds_gradient_to_16_bits(trials_);
   }
   bool has_imprecise_loss() {
-    return rounds_loss_to_16_bits(experiments_) ||
-           (declaration_.dtypes.front() != Dtype::kFp32 && has_noisy_loss(experiments_));
+    return rounds_loss_to_16_bits(trials_) ||
+           (declaration_.dtypes.front() != Dtype::kFp32 && has_noisy_loss(trials_));
   }
 
   void add_objective(const Trial& trial) {
     // A loss that the subject declares is a promise.
-    if (trial.c.objective != Objective::kCausalLm) return;
-    if (has_noisy_loss(experiments_)) {
-      return add(rounds_loss_to_16_bits(experiments_) ? kUpdate : kBoth,
+    if (trial.c.objective != kCausalLm) return;
+    if (has_noisy_loss(trials_)) {
+      return add(rounds_loss_to_16_bits(trials_) ? kUpdate : kBoth,
                  "Its precision differs: it computes in 16 bits where the case asks for fp32. Follow case.dtype, and "
                  "declare the dtypes that it can run.");
     }
@@ -128,7 +128,7 @@ class Probes {
   void probe_row(const Trial& trial, const Rows& rows) {
     if (!found_.in_update && judge_update(trial).fails()) probe_update(trial, rows);
     if (!loss_differs(rows)) return;
-    const Trial* other = run_unsplit(experiments_, rows, 1);
+    const Trial* other = run_unsplit(trials_, rows, 1);
     if (other != nullptr && decimal_places(trial) && decimal_places(*other)) {
       const int places = std::max(*decimal_places(trial), *decimal_places(*other));
       return add(kLoss, fmt::format("Its log differs: the loss is rounded. Declare loss_resolution=1e-{}.", places));
@@ -148,7 +148,7 @@ class Probes {
                                                                        reports::counted(frozen.size() - 1, "other"))));
     }
     if (const std::optional<double> factor = factor_of(trial, 0, want.update)) return probe_size(trial, rows, *factor);
-    if (rounds_gradient_to_16_bits(experiments_)) return;
+    if (rounds_gradient_to_16_bits(trials_)) return;
     if (moves_by_signs(trial))
       return add(kUpdate, of_optimizer("it moves all weights by the same amount, as Adam does"));
     if (factors_of(trial, 0, {want.update, want.before})) return add(kUpdate, of_optimizer("it has weight decay"));
@@ -162,7 +162,7 @@ class Probes {
   // The update has the right direction. A wrong divisor gives it the same factor for any tokens.
   void probe_size(const Trial& trial, const Rows& rows, double factor) {
     for (const int variation : {1, 2}) {
-      const Trial* other = run_unsplit(experiments_, rows, variation);
+      const Trial* other = run_unsplit(trials_, rows, variation);
       if (other == nullptr || has_factor(*other, 0, factor)) continue;
       return add(kUpdate,
                  of_optimizer(fmt::format("it clips or rescales the gradient unasked, here to a norm of {:.3g}",
@@ -176,7 +176,7 @@ class Probes {
   }
 
   void probe_padding() {
-    const Trial* trial = run_unsplit(experiments_, {kPaddedRow});
+    const Trial* trial = run_unsplit(trials_, {kPaddedRow});
     if (trial == nullptr || !(direction_differs(*trial) || loss_differs({kPaddedRow}))) return;
     add(kBoth,
         "Its padding side differs: it needs right padding, and is wrong with padding on the left. Pass the attention "
@@ -185,13 +185,13 @@ class Probes {
 
   void probe_two_rows() {
     const Rows rows{kRow, kSparseRow};
-    const Trial* trial = run_unsplit(experiments_, rows);
-    if (trial == nullptr || trial->c.objective != Objective::kCausalLm) return;
+    const Trial* trial = run_unsplit(trials_, rows);
+    if (trial == nullptr || trial->c.objective != kCausalLm) return;
     if (!(direction_differs(*trial) || loss_differs(rows))) return;
-    if (leaks_between_rows(experiments_) || couples_rows(experiments_)) return;
+    if (leaks_between_rows(trials_) || couples_rows(trials_)) return;
     double mean = 0;
     for (const Sample& sample : trial->c.steps[0][0][0])
-      mean += evaluate_instead(experiments_, *trial, 0, Step(1, Window(1, {sample}))).loss / 2;
+      mean += evaluate_instead(trials_, *trial, 0, Step(1, Window(1, {sample}))).loss / 2;
     const bool is_per_sequence = std::abs(reported_loss(*trial) - mean) <= 2 * trial->expected[0].loss_tolerance;
     add(kBoth, fmt::format("Its objective differs: {}, where the reference gives each target the same weight. Use the "
                            "mean over targets for the check.",
@@ -200,19 +200,19 @@ class Probes {
 
   // Each step is compared with `first`, a run of one step, so that a wrong divisor does not count.
   void probe_steps(const Trial& first) {
-    const Trial* trial = found_.in_loss && found_.in_update ? nullptr : run_unsplit(experiments_, {kRow}, 0, kSteps);
+    const Trial* trial = found_.in_loss && found_.in_update ? nullptr : run_unsplit(trials_, {kRow}, 0, kSteps);
     if (trial == nullptr) return;
     const double ratio = judge_loss(first).fails() ? reported_loss(first) / first.expected[0].exact.loss : 1;
     const std::optional<double> factor = factor_of(first, 0, first.expected[0].update);
-    bool follows_update = factor && !found_.in_update && !rounds_gradient_to_16_bits(experiments_);
-    const bool follows_loss = has_proportional_loss(experiments_, {kRow}) && !has_imprecise_loss();
+    bool follows_update = factor && !found_.in_update && !rounds_gradient_to_16_bits(trials_);
+    const bool follows_loss = has_proportional_loss(trials_, {kRow}) && !has_imprecise_loss();
     for (size_t step = 0; step < trial->expected.size(); ++step) {
       const auto reports = [&](double loss) {
         return std::abs(reported_loss(*trial, step) - (ratio * loss)) <=
                2 * std::max(1.0, std::abs(ratio)) * trial->expected[step].loss_tolerance;
       };
       const auto is_trained_on = [&](const Step& other) {
-        const Evaluation instead = evaluate_instead(experiments_, *trial, step, other);
+        const Evaluation instead = evaluate_instead(trials_, *trial, step, other);
         return &other != &trial->c.steps[step] && (reports(instead.loss) || factor_of(*trial, step, instead.gradient));
       };
       const bool has_other_loss = follows_loss && !found_.in_loss && !reports(trial->expected[step].exact.loss);
@@ -242,7 +242,7 @@ class Probes {
     if (factors->back() > 0.2 && factors->back() < 0.995) add(kUpdate, of_optimizer("it has momentum unasked"));
   }
 
-  Experiments& experiments_;
+  TrialCache& trials_;
   const Declaration& declaration_;
   Differences found_;
 };
@@ -260,8 +260,8 @@ std::string Differences::message() const {
                      fmt::join(sentences, " "));
 }
 
-Differences find_differences(Experiments& experiments) try {
-  return Probes(experiments).run();
+Differences find_differences(TrialCache& trials) try {
+  return Probes(trials).run();
 } catch (const OracleError&) {
   return {};
 }

@@ -3,11 +3,11 @@
 #include <string>
 #include <vector>
 
-#include "isoloss/conformance/property.h"
+#include "isoloss/conformance/judge/property.h"
 
 namespace isoloss::conformance {
 
-class Experiments;
+class TrialCache;
 
 // The ways in which a subject trains otherwise than the reference even when nothing is split, and which neither a known
 // fault nor a wrong divisor explains: another optimizer, objective or order of samples, say. Such a subject is not
@@ -22,6 +22,6 @@ struct Differences {
   std::string message() const;
 };
 
-Differences find_differences(Experiments& experiments);
+Differences find_differences(TrialCache& trials);
 
 }  // namespace isoloss::conformance

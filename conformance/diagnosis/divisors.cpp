@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "isoloss/conformance/weights.h"
+#include "isoloss/conformance/trace/weights.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::conformance {
@@ -34,19 +34,19 @@ std::optional<Fit> fit(const Products& products, double tolerance) {
   return Fit{*shares, distance == 0 ? 0 : distance / std::sqrt(products.observed_squared), distance <= tolerance};
 }
 
-std::optional<Fit> fit_update(const Inquiry& inquiry, size_t step) {
-  if (overflows(inquiry.c(), inquiry.c().steps[step]) || (step > 0 && inquiry.c().momentum != 0)) return std::nullopt;
-  const Products& products = inquiry.experiments.products(inquiry.trial, step);
-  return fit(products, update_tolerance(inquiry.trial, step, std::sqrt(products.observed_squared)));
+std::optional<Fit> fit_update(const FailedTrial& failed, size_t step) {
+  if (overflows(failed.c(), failed.c().steps[step]) || (step > 0 && failed.c().momentum != 0)) return std::nullopt;
+  const Products& products = failed.trials.products(failed.trial, step);
+  return fit(products, update_tolerance(failed.trial, step, std::sqrt(products.observed_squared)));
 }
 
 // One loss cannot tell the micro-batches apart, so the same split is run with other tokens until the losses do.
-std::optional<Fit> fit_loss(const Inquiry& inquiry, size_t step, size_t unknowns) {
+std::optional<Fit> fit_loss(const FailedTrial& failed, size_t step, size_t unknowns) {
   std::vector<Weights> sums(unknowns);
   Weights losses;
   double tolerance = 0;
   for (size_t run = 0; run < unknowns + 3; ++run) {
-    const Trial& trial = run == 0 ? inquiry.trial : inquiry.run(with_other_tokens(inquiry.c(), static_cast<int>(run)));
+    const Trial& trial = run == 0 ? failed.trial : failed.run(with_other_tokens(failed.c(), static_cast<int>(run)));
     if (trial.expected.size() <= step || trial.observed.ranks[0].size() <= step) continue;
     const Expected& want = trial.expected[step];
     const double loss = trial.observed.ranks[0][step].loss.value_or(NAN);
@@ -77,20 +77,20 @@ std::string describe_all(const std::vector<double>& divisors, const Case& c) {
 
 }  // namespace
 
-std::optional<reports::Divisors> measure_divisors(const Inquiry& inquiry) {
-  const Aspect aspect = inquiry.judgement.aspect;
-  const auto step = static_cast<size_t>(inquiry.judgement.step);
-  if ((aspect != Aspect::kLoss && aspect != Aspect::kUpdate) || inquiry.c().evaluate) return std::nullopt;
-  std::vector<double> right = flattened(right_shares(inquiry.c(), inquiry.c().steps[step]));
+std::optional<reports::Divisors> measure_divisors(const FailedTrial& failed) {
+  const Aspect aspect = failed.judgement.aspect;
+  const auto step = static_cast<size_t>(failed.judgement.step);
+  if ((aspect != Aspect::kLoss && aspect != Aspect::kUpdate) || failed.c().evaluate) return std::nullopt;
+  std::vector<double> right = flattened(right_shares(failed.c(), failed.c().steps[step]));
   if (right.size() > kMostUnknowns) return std::nullopt;
   const std::optional<Fit> found =
-      aspect == Aspect::kLoss ? fit_loss(inquiry, step, right.size()) : fit_update(inquiry, step);
+      aspect == Aspect::kLoss ? fit_loss(failed, step, right.size()) : fit_update(failed, step);
   if (!found) return std::nullopt;
 
   // Clipping is part of the right weighting.
-  const double size = norm(inquiry.trial.expected[step].exact.gradient);
+  const double size = norm(failed.trial.expected[step].exact.gradient);
   const double clip =
-      aspect == Aspect::kUpdate ? std::min(1.0, inquiry.c().max_grad_norm.value_or(INFINITY) / size) : 1;
+      aspect == Aspect::kUpdate ? std::min(1.0, failed.c().max_grad_norm.value_or(INFINITY) / size) : 1;
   reports::Divisors divisors{
       .of = aspect == Aspect::kLoss ? "loss" : "update", .residual = found->residual, .fits = found->fits};
   for (size_t i = 0; i < right.size(); ++i) {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "isoloss/conformance/weights.h"
+#include "isoloss/conformance/trace/weights.h"
 
 namespace isoloss::conformance {
 namespace {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "isoloss/conformance/trial.h"
+#include "isoloss/conformance/judge/trial.h"
 
 namespace isoloss::conformance {
 

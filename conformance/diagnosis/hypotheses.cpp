@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "isoloss/conformance/weights.h"
+#include "isoloss/conformance/trace/weights.h"
 
 namespace isoloss::conformance {
 

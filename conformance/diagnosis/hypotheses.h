@@ -2,14 +2,14 @@
 
 #include <vector>
 
-#include "isoloss/conformance/diagnosis/inquiry.h"
+#include "isoloss/conformance/diagnosis/failed_trial.h"
 
 namespace isoloss::conformance {
 
 // A fault that is no mere weighting of micro-batches. `holds` tests its prediction, on fresh cases too.
 struct Hypothesis {
   const char* fault;
-  bool (*holds)(const Inquiry&);
+  bool (*holds)(const FailedTrial&);
   // Its test has runs of its own, which no other such fault could explain. So several of them may be named together.
   bool is_independent = false;
 };

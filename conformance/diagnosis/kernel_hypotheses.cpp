@@ -15,12 +15,12 @@ namespace {
 
 using Edit = std::function<void(LossCase&)>;
 
-struct Inquiry {
+struct FailedCall {
   LossFunction& function;
   const LossTrial& trial;
   LossAspect aspect;
 
-  bool fails(const LossTrial& other) const { return judge(other, aspect, function.is_ours()).fails; }
+  bool fails(const LossTrial& other) const { return judge(other, aspect, function.is_ours()).fails(); }
 
   // Whether the failed case, edited and with other values, passes.
   bool passes(const Edit& edit) const {
@@ -48,26 +48,26 @@ struct Inquiry {
   }
 };
 
-bool input_overwritten(const Inquiry& in) {
+bool input_overwritten(const FailedCall& in) {
   return in.aspect == LossAspect::kInputs && in.trial.observed.status == Observation::Status::kCompleted;
 }
 
-bool index_overflow(const Inquiry& in) {
+bool index_overflow(const FailedCall& in) {
   return in.trial.c.strides == Strides::kFar && in.passes([](LossCase& c) { c.strides = Strides::kPadded; });
 }
 
-bool strides_ignored(const Inquiry& in) {
+bool strides_ignored(const FailedCall& in) {
   return in.trial.c.strides != Strides::kDense && in.passes([](LossCase& c) { c.strides = Strides::kDense; });
 }
 
-bool non_finite_logits(const Inquiry& in) {
+bool non_finite_logits(const FailedCall& in) {
   const auto around = [](double centre) { return [=](LossCase& c) { c.masked = 0, c.centre = centre, c.spread = 3; }; };
   const LossCase& failed = in.trial.c;
   if ((failed.masked > 0 || failed.centre != 0 || failed.spread > 5) && in.passes(around(0))) return true;
   // A spare lane that holds 0 is one more logit. It vanishes beside large ones, and drowns those far below 0.
   LossCase low = failed;
   around(-30)(low);
-  return judge(in.function.run(low), LossAspect::kLoss, false).fails && in.passes(around(30));
+  return judge(in.function.run(low), LossAspect::kLoss, false).fails() && in.passes(around(30));
 }
 
 // For each row that has a gradient, the number by which the observed one is a multiple of the right one. Empty if some
@@ -93,10 +93,10 @@ std::vector<double> factors_of_rows(const LossTrial& trial) {
 bool are_alike(double a, double b) { return std::abs(a - b) <= 1e-3 * std::abs(a); }
 
 // Each row's gradient is the right one for an upstream gradient that is the same for all rows, and not the given one.
-bool upstream_ignored(const Inquiry& in) {
+bool upstream_ignored(const FailedCall& in) {
   const LossCase& failed = in.trial.c;
   const bool is_per_row = failed.reduction == "none";
-  if ((failed.upstream == 1 && !is_per_row) || judge(in.trial, LossAspect::kLoss, false).fails) return false;
+  if ((failed.upstream == 1 && !is_per_row) || judge(in.trial, LossAspect::kLoss, false).fails()) return false;
   std::vector<double> used;
   for (const double upstream : {3.0, is_per_row ? 3.0 : -0.375}) {
     const LossTrial trial =
@@ -110,7 +110,7 @@ bool upstream_ignored(const Inquiry& in) {
 }
 
 // Long runs of rows share a weight, which differs from run to run, and a single row is right.
-bool mean_of_means(const Inquiry& in) {
+bool mean_of_means(const FailedCall& in) {
   if (in.trial.c.reduction != "mean" || in.trial.c.rows == 1) return false;
   if (!in.passes([](LossCase& c) { c.rows = 1 + static_cast<int>(c.shift), c.ignored = 0; })) return false;
   const int rows = std::max(2 * in.trial.c.rows, 2100);
@@ -121,7 +121,7 @@ bool mean_of_means(const Inquiry& in) {
 }
 
 // The loss is the right sum over a count that has been rounded to the 8 bits of bf16 or the 11 of fp16.
-bool count_rounded(const Inquiry& in) {
+bool count_rounded(const FailedCall& in) {
   return in.trial.c.reduction == "mean" && std::ranges::any_of(std::array{8, 11}, [&](int bits) {
            const auto rounded = [&](double count) {
              const double unit = std::ldexp(1.0, std::max(0, std::ilogb(count) + 1 - bits));
@@ -135,7 +135,7 @@ bool count_rounded(const Inquiry& in) {
          });
 }
 
-bool ignored_in_mean(const Inquiry& in) {
+bool ignored_in_mean(const FailedCall& in) {
   const LossCase& failed = in.trial.c;
   if (failed.reduction != "mean" || failed.normalizer != 0 || (failed.ignored == 0 && !failed.weight)) return false;
   const auto divides_by = [&](const std::function<int(const LossCase&)>& count) {
@@ -150,7 +150,7 @@ bool ignored_in_mean(const Inquiry& in) {
          (differs(failed.targets()) && divides_by(&LossCase::targets));
 }
 
-bool shard_as_whole(const Inquiry& in) {
+bool shard_as_whole(const FailedCall& in) {
   const auto& ranks = in.trial.observed.ranks;
   if (ranks.size() < 2 || !in.passes([](LossCase& c) { c.shards = 1; })) return false;
   const std::vector<double> first = ranks.front().front().numbers("loss");
@@ -159,12 +159,12 @@ bool shard_as_whole(const Inquiry& in) {
   return ranks_differ || (in.trial.c.label_smoothing != 0 && in.passes([](LossCase& c) { c.label_smoothing = 0; }));
 }
 
-bool loss_low_precision(const Inquiry& in) {
+bool loss_low_precision(const FailedCall& in) {
   const Dtype dtype = in.trial.c.dtype;
   const auto is_off_by_a_rounding = [&](const LossTrial& other, double loss) {
     const double size = std::max(other.exact.loss.front(), other.exact.largest_logit);
     return std::abs(loss - other.exact.loss.front()) <= (dtype == Dtype::kBf16 ? 0x1p-6 : 0x1p-9) * size &&
-           (judge(other, LossAspect::kLoss, false).fails || other.c != in.trial.c);
+           (judge(other, LossAspect::kLoss, false).fails() || other.c != in.trial.c);
   };
   return dtype != Dtype::kFp32 && in.always(is_off_by_a_rounding) &&
          in.passes([](LossCase& c) { c.dtype = Dtype::kFp32; });
@@ -174,7 +174,7 @@ bool loss_low_precision(const Inquiry& in) {
 
 reports::Diagnosis diagnose(LossFunction& function, const LossTrial& trial, LossAspect aspect) {
   // A fault that strikes only past 2^31 also goes away without strides, so its turn comes first.
-  constexpr std::pair<const char*, bool (*)(const Inquiry&)> kHypotheses[] = {
+  constexpr std::pair<const char*, bool (*)(const FailedCall&)> kHypotheses[] = {
       {"input-overwritten", input_overwritten},   {"count-rounded", count_rounded},
       {"loss-low-precision", loss_low_precision}, {"index-overflow", index_overflow},
       {"strides-ignored", strides_ignored},       {"non-finite-logits", non_finite_logits},

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "isoloss/conformance/kernel/loss_function.h"
+#include "isoloss/conformance/judge/loss_function.h"
 #include "isoloss/reports/report.h"
 
 namespace isoloss::conformance {

@@ -5,12 +5,12 @@
 
 #include "isoloss/conformance/diagnosis/hypotheses.h"
 #include "isoloss/conformance/diagnosis/unsplit.h"
-#include "isoloss/conformance/weights.h"
+#include "isoloss/conformance/trace/weights.h"
 
 namespace isoloss::conformance {
 namespace {
 
-bool is_wrong_update(const Inquiry& inquiry) { return inquiry.judgement.aspect == Aspect::kUpdate; }
+bool is_wrong_update(const FailedTrial& failed) { return failed.judgement.aspect == Aspect::kUpdate; }
 
 void drop_schedule(Case& c) { c.lr_decay = 1; }
 
@@ -30,39 +30,39 @@ bool repeats_last_update(const Trial& trial, size_t step) {
   return unexplained <= update_tolerance(trial, step, norm(update)) && unexplained < norm(excess) / 4;
 }
 
-bool gradient_not_cleared(const Inquiry& inquiry) {
-  const auto step = static_cast<size_t>(inquiry.judgement.step);
-  if (!is_wrong_update(inquiry) || step == 0) return false;
-  const Case plain = inquiry.edited([](Case& c) {
+bool gradient_not_cleared(const FailedTrial& failed) {
+  const auto step = static_cast<size_t>(failed.judgement.step);
+  if (!is_wrong_update(failed) || step == 0) return false;
+  const Case plain = failed.edited([](Case& c) {
     c.momentum = 0;
     c.max_grad_norm.reset();
   });
   // In a small model, one step's gradient can lie along the last one's by chance.
   return std::ranges::all_of(std::array{plain, with_other_tokens(plain, 1)}, [&](const Case& c) {
-    const Trial& trial = inquiry.run(c);
+    const Trial& trial = failed.run(c);
     return repeats_last_update(trial, step) && !factor_of(trial, step, trial.expected[step].update);
   });
 }
 
 // It takes both clipping and a second micro-batch, and turns the update. A wrong limit would only change its length.
-bool clip_in_window(const Inquiry& inquiry) {
-  if (!is_wrong_update(inquiry) || !inquiry.c().max_grad_norm || inquiry.c().accumulation_steps == 1) return false;
+bool clip_in_window(const FailedTrial& failed) {
+  if (!is_wrong_update(failed) || !failed.c().max_grad_norm || failed.c().accumulation_steps == 1) return false;
   const auto is_turned = [&](int variation) {
-    const Trial& trial = inquiry.run(with_other_tokens(inquiry.c(), variation));
+    const Trial& trial = failed.run(with_other_tokens(failed.c(), variation));
     return is_whole(trial) && !factor_of(trial, 0, trial.expected[0].update);
   };
-  return inquiry.is_cured_by([](Case& c) { c.max_grad_norm.reset(); }) && inquiry.is_cured_by(join_micro_batches) &&
+  return failed.is_cured_by([](Case& c) { c.max_grad_norm.reset(); }) && failed.is_cured_by(join_micro_batches) &&
          (is_turned(1) || is_turned(2));
 }
 
 // How many times the schedule advances from the first step to the second under this split.
-std::optional<int> pace_of_schedule(const Inquiry& inquiry, int ranks, int length) {
-  const Declaration& declaration = inquiry.experiments.lab().declaration();
+std::optional<int> pace_of_schedule(const FailedTrial& failed, int ranks, int length) {
+  const Declaration& declaration = failed.trials.runner().declaration();
   Case c = unsplit_case(declaration, {kRow}, 0, /*steps=*/2);
   for (Step& step : c.steps) step.assign(ranks, Window(length, step[0][0]));
   c.accumulation_steps = length;
   c.lr_decay = 0.5;
-  const Trial& trial = inquiry.run(c);
+  const Trial& trial = failed.run(c);
   if (!is_whole(trial)) return std::nullopt;
   const auto first = factor_of(trial, 0, trial.expected[0].update);
   const auto second = factor_of(trial, 1, trial.expected[1].update);
@@ -71,28 +71,28 @@ std::optional<int> pace_of_schedule(const Inquiry& inquiry, int ranks, int lengt
   return std::abs(pace - std::round(pace)) < 0.2 ? std::optional(static_cast<int>(std::lround(pace))) : std::nullopt;
 }
 
-bool needs_schedule(const Inquiry& inquiry) { return is_wrong_update(inquiry) && inquiry.is_cured_by(drop_schedule); }
+bool needs_schedule(const FailedTrial& failed) { return is_wrong_update(failed) && failed.is_cured_by(drop_schedule); }
 
-bool schedule_per_rank(const Inquiry& inquiry) {
-  if (inquiry.c().replicas() == 1 || !needs_schedule(inquiry)) return false;
-  const int ranks = std::min(3, inquiry.experiments.lab().declaration().max_world);
-  return pace_of_schedule(inquiry, 1, 1) == 1 && pace_of_schedule(inquiry, ranks, 1) == ranks;
+bool schedule_per_rank(const FailedTrial& failed) {
+  if (failed.c().replicas() == 1 || !needs_schedule(failed)) return false;
+  const int ranks = std::min(3, failed.trials.runner().declaration().max_world);
+  return pace_of_schedule(failed, 1, 1) == 1 && pace_of_schedule(failed, ranks, 1) == ranks;
 }
 
-bool schedule_per_micro_batch(const Inquiry& inquiry) {
-  return inquiry.c().accumulation_steps > 1 && needs_schedule(inquiry) && pace_of_schedule(inquiry, 1, 1) == 1 &&
-         pace_of_schedule(inquiry, 1, 3) == 3;
+bool schedule_per_micro_batch(const FailedTrial& failed) {
+  return failed.c().accumulation_steps > 1 && needs_schedule(failed) && pace_of_schedule(failed, 1, 1) == 1 &&
+         pace_of_schedule(failed, 1, 3) == 3;
 }
 
 // The momentum is left out, since it may be lost as well.
-bool schedule_not_restored(const Inquiry& inquiry) {
-  if (!is_wrong_update(inquiry) || inquiry.c().resume_after == 0 || inquiry.c().lr_decay == 1) return false;
-  const Case plain = inquiry.edited([](Case& c) { c.momentum = 0; });
+bool schedule_not_restored(const FailedTrial& failed) {
+  if (!is_wrong_update(failed) || failed.c().resume_after == 0 || failed.c().lr_decay == 1) return false;
+  const Case plain = failed.edited([](Case& c) { c.momentum = 0; });
   Case unbroken = plain;
   unbroken.resume_after = 0;
   Case constant = plain;
   drop_schedule(constant);
-  return inquiry.is_wrong_in(plain) && inquiry.is_right_in(unbroken) && inquiry.is_right_in(constant);
+  return failed.is_wrong_in(plain) && failed.is_right_in(unbroken) && failed.is_right_in(constant);
 }
 
 }  // namespace

@@ -2,16 +2,16 @@
 #include <cmath>
 
 #include "isoloss/conformance/diagnosis/hypotheses.h"
-#include "isoloss/conformance/weights.h"
+#include "isoloss/conformance/trace/weights.h"
 
 namespace isoloss::conformance {
 namespace {
 
-bool has_stages(const Inquiry& inquiry) { return inquiry.c().stages() > 1; }
+bool has_stages(const FailedTrial& failed) { return failed.c().stages() > 1; }
 
 // The two copies' updates differ, and add up to the right one.
-bool tied_gradient(const Inquiry& inquiry) {
-  return has_stages(inquiry) && inquiry.c().model.tied && inquiry.always([](const Trial& trial) {
+bool tied_gradient(const FailedTrial& failed) {
+  return has_stages(failed) && failed.c().model.tied && failed.always([](const Trial& trial) {
     const std::string name = "model.embed_tokens.weight";
     if (trial.expected.empty() || trial.observed.ranks.front().empty() || trial.observed.ranks.back().empty())
       return false;
@@ -33,12 +33,12 @@ void remove_left_padding(Case& c) {
 }
 
 // A missing input either breaks a stage, or is a mask that matters only while there is left padding.
-bool input_not_routed(const Inquiry& inquiry) {
-  if (!has_stages(inquiry)) return false;
-  if (!inquiry.completed()) {
-    return inquiry.is_cured_by([](Case& c) { c.pipeline->labels_at = c.pipeline->mask_at = Supply::kUsual; });
+bool input_not_routed(const FailedTrial& failed) {
+  if (!has_stages(failed)) return false;
+  if (!failed.completed()) {
+    return failed.is_cured_by([](Case& c) { c.pipeline->labels_at = c.pipeline->mask_at = Supply::kUsual; });
   }
-  return inquiry.is_cured_by(remove_left_padding) && inquiry.is_cured_by([](Case& c) { c.pipeline->cuts.clear(); });
+  return failed.is_cured_by(remove_left_padding) && failed.is_cured_by([](Case& c) { c.pipeline->cuts.clear(); });
 }
 
 // `source` gives the micro-batch whose labels micro-batch i of n gets.
@@ -59,27 +59,27 @@ bool loss_has_labels_of(const Trial& trial, Oracle& oracle, size_t (*source)(siz
   return std::abs(trial.observed.ranks[0][0].loss.value_or(NAN) - loss) <= 4 * trial.expected[0].loss_tolerance;
 }
 
-bool labels_mispaired(const Inquiry& inquiry) {
-  if (!has_stages(inquiry) || !inquiry.completed()) return false;
-  Oracle& oracle = inquiry.experiments.lab().oracle();
-  if (loss_has_labels_of(inquiry.trial, oracle, [](size_t i, size_t) { return i; })) return false;
+bool labels_mispaired(const FailedTrial& failed) {
+  if (!has_stages(failed) || !failed.completed()) return false;
+  Oracle& oracle = failed.trials.runner().oracle();
+  if (loss_has_labels_of(failed.trial, oracle, [](size_t i, size_t) { return i; })) return false;
   const std::vector<size_t (*)(size_t, size_t)> sources{
       [](size_t i, size_t n) { return (i + 1) % n; }, [](size_t i, size_t n) { return (i + n - 1) % n; },
       [](size_t i, size_t n) { return n - 1 - i; }, [](size_t, size_t n) { return n - 1; },
       [](size_t, size_t) { return size_t{0}; }};
   return std::ranges::any_of(sources, [&](auto source) {
-    return inquiry.always([&](const Trial& trial) { return loss_has_labels_of(trial, oracle, source); });
+    return failed.always([&](const Trial& trial) { return loss_has_labels_of(trial, oracle, source); });
   });
 }
 
 void unname(Case& c) { c.pipeline->class_name.reset(); }
 
-bool name_dependent(const Inquiry& inquiry) { return inquiry.c().pipeline && inquiry.is_cured_by(unname); }
+bool name_dependent(const FailedTrial& failed) { return failed.c().pipeline && failed.is_cured_by(unname); }
 
 // It takes that value, but neither a name nor a second micro-batch.
-bool boundary_assumption(const Inquiry& inquiry) {
-  if (!has_stages(inquiry) || !inquiry.is_cured_by([](Case& c) { c.pipeline->cargo.reset(); })) return false;
-  return inquiry.is_wrong_in(inquiry.edited([](Case& c) {
+bool boundary_assumption(const FailedTrial& failed) {
+  if (!has_stages(failed) || !failed.is_cured_by([](Case& c) { c.pipeline->cargo.reset(); })) return false;
+  return failed.is_wrong_in(failed.edited([](Case& c) {
     unname(c);
     c.pipeline->schedule = Schedule::kGpipe;
     c.steps.assign(1, Step(1, Window(1, MicroBatch(c.steps[0][0][0]))));
@@ -88,8 +88,8 @@ bool boundary_assumption(const Inquiry& inquiry) {
 }
 
 // Padding all micro-batches to one shape changes no count.
-bool shape_cached(const Inquiry& inquiry) {
-  return has_stages(inquiry) && !inquiry.c().uniform_shapes && inquiry.is_cured_by([](Case& c) {
+bool shape_cached(const FailedTrial& failed) {
+  return has_stages(failed) && !failed.c().uniform_shapes && failed.is_cured_by([](Case& c) {
     size_t rows = 0;
     for_each_micro_batch(c, [&](MicroBatch& batch) { rows = std::max(rows, batch.size()); });
     for_each_micro_batch(c, [&](MicroBatch& batch) { batch.resize(rows, {{1, 1}, {kNoTarget, kNoTarget}, {1, 1}}); });
@@ -97,16 +97,16 @@ bool shape_cached(const Inquiry& inquiry) {
   });
 }
 
-bool skip_not_routed(const Inquiry& inquiry) {
-  return inquiry.c().stages() > 2 && inquiry.is_cured_by([](Case& c) { c.model.skip = false; }) &&
-         inquiry.is_cured_by([](Case& c) { c.pipeline->cuts.resize(1); });
+bool skip_not_routed(const FailedTrial& failed) {
+  return failed.c().stages() > 2 && failed.is_cured_by([](Case& c) { c.model.skip = false; }) &&
+         failed.is_cured_by([](Case& c) { c.pipeline->cuts.resize(1); });
 }
 
 // Each boundary divides the gradient that crosses it, or each stage that of the whole model.
-bool scaled_per_stage(const Inquiry& inquiry) {
-  if (!has_stages(inquiry) || inquiry.judgement.aspect != Aspect::kUpdate) return false;
+bool scaled_per_stage(const FailedTrial& failed) {
+  if (!has_stages(failed) || failed.judgement.aspect != Aspect::kUpdate) return false;
   const auto holds = [&](bool at_boundaries) {
-    return inquiry.always([&](const Trial& trial) {
+    return failed.always([&](const Trial& trial) {
       return updates_are(trial, [&](size_t step) {
         Weights update = trial.expected[step].update;
         for (auto& [name, values] : update) {
@@ -117,7 +117,7 @@ bool scaled_per_stage(const Inquiry& inquiry) {
       });
     });
   };
-  return (holds(true) || holds(false)) && inquiry.is_cured_by([](Case& c) { c.pipeline->cuts.clear(); });
+  return (holds(true) || holds(false)) && failed.is_cured_by([](Case& c) { c.pipeline->cuts.clear(); });
 }
 
 }  // namespace

@@ -5,8 +5,8 @@
 
 #include "isoloss/conformance/diagnosis/hypotheses.h"
 #include "isoloss/conformance/diagnosis/unsplit.h"
-#include "isoloss/conformance/judges.h"
-#include "isoloss/conformance/weights.h"
+#include "isoloss/conformance/judge/judges.h"
+#include "isoloss/conformance/trace/weights.h"
 
 namespace isoloss::conformance {
 namespace {
@@ -42,23 +42,23 @@ void trim_counts(Case& c) {
   }
 }
 
-bool count_rounded(const Inquiry& inquiry) {
-  const Aspect aspect = inquiry.judgement.aspect;
+bool count_rounded(const FailedTrial& failed) {
+  const Aspect aspect = failed.judgement.aspect;
   return (aspect == Aspect::kLoss || aspect == Aspect::kUpdate) &&
-         targets(inquiry.c().steps[inquiry.judgement.step]) > kLargestExactCount &&
-         is_within(inquiry.judgement, 4 * unit_rounding(Dtype::kBf16)) && inquiry.is_cured_by(trim_counts);
+         targets(failed.c().steps[failed.judgement.step]) > kLargestExactCount &&
+         is_within(failed.judgement, 4 * unit_rounding(Dtype::kBf16)) && failed.is_cured_by(trim_counts);
 }
 
 // The logged number has only 16 bits. Or it errs by a few roundings in the model's dtype, and only with that dtype.
-bool loss_low_precision(const Inquiry& inquiry) {
-  if (inquiry.judgement.aspect != Aspect::kLoss || count_rounded(inquiry)) return false;
-  if (loss_is_within_roundings(inquiry.trial, Dtype::kBf16) && rounds_loss_to_16_bits(inquiry.experiments)) return true;
-  if (inquiry.c().dtype == Dtype::kFp32) return false;
-  const bool is_rounding = inquiry.always([](const Trial& trial) {
+bool loss_low_precision(const FailedTrial& failed) {
+  if (failed.judgement.aspect != Aspect::kLoss || count_rounded(failed)) return false;
+  if (loss_is_within_roundings(failed.trial, Dtype::kBf16) && rounds_loss_to_16_bits(failed.trials)) return true;
+  if (failed.c().dtype == Dtype::kFp32) return false;
+  const bool is_rounding = failed.always([](const Trial& trial) {
     return trial.c.dtype == Dtype::kFp32 ? !judge_loss(trial).fails() : loss_is_within_roundings(trial, trial.c.dtype);
   });
   if (!is_rounding) return false;
-  return !inquiry.experiments.lab().declaration().has(Dtype::kFp32) || inquiry.is_right_in(inquiry.edited([](Case& c) {
+  return !failed.trials.runner().declaration().has(Dtype::kFp32) || failed.is_right_in(failed.edited([](Case& c) {
     c.dtype = Dtype::kFp32;
     c.scaler.reset();
   }));
@@ -66,23 +66,23 @@ bool loss_low_precision(const Inquiry& inquiry) {
 
 // A short window of one micro-batch again and again is right, and a long one is not. Each element of a rounded sum errs
 // in its own way, whereas a lost micro-batch or a wrong divisor would change them all by one factor.
-bool gradient_low_precision(const Inquiry& inquiry) {
-  if (inquiry.judgement.aspect != Aspect::kUpdate) return false;
-  if (inquiry.c().dtype == Dtype::kFp32) {
-    return is_within(inquiry.judgement, 16 * unit_rounding(Dtype::kBf16)) &&
-           rounds_gradient_to_16_bits(inquiry.experiments);
+bool gradient_low_precision(const FailedTrial& failed) {
+  if (failed.judgement.aspect != Aspect::kUpdate) return false;
+  if (failed.c().dtype == Dtype::kFp32) {
+    return is_within(failed.judgement, 16 * unit_rounding(Dtype::kBf16)) &&
+           rounds_gradient_to_16_bits(failed.trials);
   }
-  if (inquiry.c().accumulation_steps < 8 || !inquiry.c().master_weights) return false;
-  const MicroBatch batch = unsplit_case(inquiry.experiments.lab().declaration(), {kRow}).steps[0][0][0];
+  if (failed.c().accumulation_steps < 8 || !failed.c().master_weights) return false;
+  const MicroBatch batch = unsplit_case(failed.trials.runner().declaration(), {kRow}).steps[0][0][0];
   const auto repeated = [&](int length) {
-    return inquiry.edited([&](Case& c) {
+    return failed.edited([&](Case& c) {
       c.steps = {Step(1, Window(length, batch))};
       c.accumulation_steps = length;
       c.resume_after = 0;
     });
   };
-  if (!inquiry.is_right_in(repeated(3))) return false;
-  const Trial trial = inquiry.experiments.lab().run(repeated(512));
+  if (!failed.is_right_in(repeated(3))) return false;
+  const Trial trial = failed.trials.runner().run(repeated(512));
   if (!is_whole(trial) || !judge_update(trial).fails()) return false;
   const Weights update = observed_update(trial, 0);
   const Weights& right = trial.expected[0].update;

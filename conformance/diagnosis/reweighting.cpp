@@ -6,9 +6,9 @@
 #include <set>
 
 #include "isoloss/conformance/diagnosis/weightings.h"
-#include "isoloss/conformance/draw.h"
-#include "isoloss/conformance/generators.h"
-#include "isoloss/conformance/judges.h"
+#include "isoloss/conformance/generate/draw.h"
+#include "isoloss/conformance/generate/generators.h"
+#include "isoloss/conformance/judge/judges.h"
 
 namespace isoloss::conformance {
 namespace {
@@ -26,7 +26,7 @@ struct Evidence {
 Evidence evidence_of(const Trial& trial, size_t index) {
   const Case& c = trial.c;
   const Step& step = c.steps[index];
-  const std::vector<Term> terms = terms_of(c.objective);
+  const std::vector<Term>& terms = terms_of(c.objective);
   const std::vector<double> shares = flattened(right_shares(c, step));
   const int length = static_cast<int>(step.front().size());
   const auto first_labels =
@@ -74,7 +74,7 @@ std::vector<double> shares_under(const Chain& chain, const Evidence& evidence) {
   return shares;
 }
 
-bool predicts(const Chain& chain, const Evidence& evidence, Aspect aspect, Experiments& experiments) {
+bool predicts(const Chain& chain, const Evidence& evidence, Aspect aspect, TrialCache& trials) {
   const Trial& trial = *evidence.trial;
   const Expected& want = trial.expected[evidence.step];
   std::vector<double> shares = shares_under(chain, evidence);
@@ -85,17 +85,17 @@ bool predicts(const Chain& chain, const Evidence& evidence, Aspect aspect, Exper
     return std::abs(trial.observed.ranks[0][evidence.step].loss.value_or(NAN) - loss) <=
            2 * growth * want.loss_tolerance;
   }
-  const Products& products = experiments.products(trial, evidence.step);
+  const Products& products = trials.products(trial, evidence.step);
   const double clip = std::min(1.0, trial.c.max_grad_norm.value_or(INFINITY) * want.lr / products.norm_of(shares));
   for (double& share : shares) share *= clip;
   return products.distance_to(shares) <= update_tolerance(trial, evidence.step, products.norm_of(shares));
 }
 
 // The counterexample's settings on a split in which no two of the numbers that a fault might divide by are equal.
-Case probe(const Inquiry& inquiry, int replicas, int length, bool short_window, int index) {
-  Case c = inquiry.c();
+Case probe(const FailedTrial& failed, int replicas, int length, bool short_window, int index) {
+  Case c = failed.c();
   const auto draw = [&] {
-    Declaration declaration = inquiry.experiments.lab().declaration();
+    Declaration declaration = failed.trials.runner().declaration();
     declaration.uniform_shapes = c.uniform_shapes;
     return draw_case(declaration, {.world_size = replicas,
                                    .accumulation_steps = length,
@@ -117,12 +117,12 @@ Case probe(const Inquiry& inquiry, int replicas, int length, bool short_window, 
 }
 
 // They have ranks and a short window only if the counterexample does, since the subject may have other faults there.
-std::vector<Case> probes(const Inquiry& inquiry) {
+std::vector<Case> probes(const FailedTrial& failed) {
   const int most =
-      inquiry.c().replicas() == 1 ? 1 : inquiry.experiments.lab().declaration().max_world / inquiry.c().stages();
-  std::vector<Case> cases{probe(inquiry, std::min(2, most), 5, false, 0),
-                          probe(inquiry, std::min(3, most), most == 2 ? 3 : 2, false, 1)};
-  if (has_short_window(inquiry.c())) cases.push_back(probe(inquiry, std::min(2, most), 3, true, 2));
+      failed.c().replicas() == 1 ? 1 : failed.trials.runner().declaration().max_world / failed.c().stages();
+  std::vector<Case> cases{probe(failed, std::min(2, most), 5, false, 0),
+                          probe(failed, std::min(3, most), most == 2 ? 3 : 2, false, 1)};
+  if (has_short_window(failed.c())) cases.push_back(probe(failed, std::min(2, most), 3, true, 2));
   return cases;
 }
 
@@ -169,20 +169,20 @@ std::vector<std::string> active_faults(const Chain& chain, const Evidence& count
 
 }  // namespace
 
-std::vector<std::string> weighting_faults(const Inquiry& inquiry) {
-  const Case& c = inquiry.c();
-  const Aspect aspect = inquiry.judgement.aspect;
-  const auto step = static_cast<size_t>(inquiry.judgement.step);
+std::vector<std::string> weighting_faults(const FailedTrial& failed) {
+  const Case& c = failed.c();
+  const Aspect aspect = failed.judgement.aspect;
+  const auto step = static_cast<size_t>(failed.judgement.step);
   if ((aspect != Aspect::kLoss && aspect != Aspect::kUpdate) || c.evaluate) return {};
   const bool shows_gradient =
-      !overflows(c, c.steps[step]) && (step == 0 || c.momentum == 0) && !judge_replicas(inquiry.trial).fails();
+      !overflows(c, c.steps[step]) && (step == 0 || c.momentum == 0) && !judge_replicas(failed.trial).fails();
   if (aspect == Aspect::kUpdate && !shows_gradient) return {};
 
-  std::vector<Evidence> evidence{evidence_of(inquiry.trial, step)};
+  std::vector<Evidence> evidence{evidence_of(failed.trial, step)};
   const auto fits = [&](Aspect of, size_t from = 0) {
     return [&, of, from](const Chain& chain) {
       return std::all_of(evidence.begin() + static_cast<ptrdiff_t>(from), evidence.end(),
-                         [&](const Evidence& each) { return predicts(chain, each, of, inquiry.experiments); });
+                         [&](const Evidence& each) { return predicts(chain, each, of, failed.trials); });
     };
   };
   const auto suspects = [](const std::function<bool(const Weighting&)>& chosen) {
@@ -193,8 +193,8 @@ std::vector<std::string> weighting_faults(const Inquiry& inquiry) {
     return found;
   };
   if (explain(suspects([](const Weighting&) { return true; }), fits(aspect)).empty()) return {};
-  for (const Case& each : probes(inquiry)) {
-    const Trial& trial = inquiry.run(each);
+  for (const Case& each : probes(failed)) {
+    const Trial& trial = failed.run(each);
     if (!is_whole(trial) || (aspect == Aspect::kUpdate && judge_replicas(trial).fails())) return {};
     evidence.push_back(evidence_of(trial, 0));
   }

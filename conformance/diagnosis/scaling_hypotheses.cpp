@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "isoloss/conformance/diagnosis/hypotheses.h"
-#include "isoloss/conformance/weights.h"
+#include "isoloss/conformance/trace/weights.h"
 
 namespace isoloss::conformance {
 namespace {
@@ -10,8 +10,8 @@ namespace {
 using NormOf = std::function<double(const Trial&, const Weights& gradient, const std::string& parameter)>;
 
 // The update is the right one, but clipped as if the gradient had this norm. Without clipping it is right.
-bool clips_by(const Inquiry& inquiry, const NormOf& norm_of) {
-  if (inquiry.judgement.aspect != Aspect::kUpdate || !inquiry.c().max_grad_norm) return false;
+bool clips_by(const FailedTrial& failed, const NormOf& norm_of) {
+  if (failed.judgement.aspect != Aspect::kUpdate || !failed.c().max_grad_norm) return false;
   const auto predicted = [&](const Trial& trial) {
     return updates_are(trial, [&](size_t step) {
       const Expected& want = trial.expected[step];
@@ -24,11 +24,11 @@ bool clips_by(const Inquiry& inquiry, const NormOf& norm_of) {
       return update;
     });
   };
-  return inquiry.always(predicted) && inquiry.is_cured_by([](Case& c) { c.max_grad_norm.reset(); });
+  return failed.always(predicted) && failed.is_cured_by([](Case& c) { c.max_grad_norm.reset(); });
 }
 
-bool clip_before_unscale(const Inquiry& inquiry) {
-  return clips_by(inquiry, [](const Trial& trial, const Weights& gradient, const std::string&) {
+bool clip_before_unscale(const FailedTrial& failed) {
+  return clips_by(failed, [](const Trial& trial, const Weights& gradient, const std::string&) {
     return norm(gradient) * (trial.c.scaler ? trial.c.scaler->initial : 1);
   });
 }
@@ -38,7 +38,7 @@ double norm_of_stage(const Case& c, Weights gradient, int stage) {
   return norm(gradient);
 }
 
-bool norm_partial(const Inquiry& inquiry) {
+bool norm_partial(const FailedTrial& failed) {
   const std::vector<NormOf> norms{
       [](const Trial& t, const Weights& g, const std::string&) { return norm(g) * std::sqrt(t.c.replicas()); },
       [](const Trial& t, const Weights& g, const std::string& name) {
@@ -46,13 +46,13 @@ bool norm_partial(const Inquiry& inquiry) {
       },
       [](const Trial& t, const Weights& g, const std::string&) { return norm_of_stage(t.c, g, 0); },
       [](const Trial& t, const Weights& g, const std::string&) { return norm_of_stage(t.c, g, t.c.stages() - 1); }};
-  return std::ranges::any_of(norms, [&](const NormOf& norm_of) { return clips_by(inquiry, norm_of); });
+  return std::ranges::any_of(norms, [&](const NormOf& norm_of) { return clips_by(failed, norm_of); });
 }
 
 // At the first overflow, exactly the ranks that had one keep their weights.
-bool overflow_rank_local(const Inquiry& inquiry) {
-  if (inquiry.c().replicas() == 1 || !inquiry.c().model.overflows) return false;
-  return inquiry.always([](const Trial& trial) {
+bool overflow_rank_local(const FailedTrial& failed) {
+  if (failed.c().replicas() == 1 || !failed.c().model.overflows) return false;
+  return failed.always([](const Trial& trial) {
     const auto found = std::ranges::find_if(trial.c.steps, [&](const Step& step) { return overflows(trial.c, step); });
     const auto step = static_cast<size_t>(found - trial.c.steps.begin());
     if (step >= trial.expected.size()) return false;
@@ -68,22 +68,22 @@ bool overflow_rank_local(const Inquiry& inquiry) {
 }
 
 // A gradient is unscaled by the factor that its own step has just doubled.
-bool unscales_by_next_factor(const Inquiry& inquiry) {
-  const std::optional<Scaler>& scaler = inquiry.c().scaler;
-  if (inquiry.judgement.aspect != Aspect::kUpdate || !scaler || !scaler->is_dynamic()) return false;
-  const Case plain = inquiry.edited([](Case& c) { c.momentum = 0; });
+bool unscales_by_next_factor(const FailedTrial& failed) {
+  const std::optional<Scaler>& scaler = failed.c().scaler;
+  if (failed.judgement.aspect != Aspect::kUpdate || !scaler || !scaler->is_dynamic()) return false;
+  const Case plain = failed.edited([](Case& c) { c.momentum = 0; });
   return std::ranges::all_of(std::array{plain, with_other_tokens(plain, 1)}, [&](const Case& c) {
-    const Trial& trial = inquiry.run(c);
-    return inquiry.is_wrong_in(c) && updates_are(trial, [&](size_t step) {
+    const Trial& trial = failed.run(c);
+    return failed.is_wrong_in(c) && updates_are(trial, [&](size_t step) {
              const double used = step == 0 ? scaler->initial : trial.expected[step - 1].scale;
              return scaled(trial.expected[step].update, used / trial.expected[step].scale);
            });
   });
 }
 
-bool schedule_on_skip(const Inquiry& inquiry) {
-  return inquiry.judgement.aspect == Aspect::kUpdate && inquiry.c().model.overflows &&
-         inquiry.always([](const Trial& trial) {
+bool schedule_on_skip(const FailedTrial& failed) {
+  return failed.judgement.aspect == Aspect::kUpdate && failed.c().model.overflows &&
+         failed.always([](const Trial& trial) {
            return updates_are(trial, [&](size_t step) {
              return scaled(trial.expected[step].update,
                            trial.c.lr * std::pow(trial.c.lr_decay, step) / trial.expected[step].lr);
@@ -107,13 +107,13 @@ bool restarts(const Trial& trial, bool loses_factor) {
   return true;
 }
 
-bool scaler_not_restored(const Inquiry& inquiry) {
-  if (inquiry.judgement.value != "scale" || inquiry.c().resume_after == 0) return false;
+bool scaler_not_restored(const FailedTrial& failed) {
+  if (failed.judgement.value != "scale" || failed.c().resume_after == 0) return false;
   // A scaler that never grows looks the same until it is left to run unbroken.
-  const Trial& unbroken = inquiry.run(inquiry.edited([](Case& c) { c.resume_after = 0; }));
-  return is_whole(unbroken) && !inquiry.property.judge(unbroken).fails() && (inquiry.always([](const Trial& trial) {
+  const Trial& unbroken = failed.run(failed.edited([](Case& c) { c.resume_after = 0; }));
+  return is_whole(unbroken) && !failed.property.judge(unbroken).fails() && (failed.always([](const Trial& trial) {
            return restarts(trial, true);
-         }) || inquiry.always([](const Trial& trial) { return restarts(trial, false); }));
+         }) || failed.always([](const Trial& trial) { return restarts(trial, false); }));
 }
 
 }  // namespace

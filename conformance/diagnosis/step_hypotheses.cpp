@@ -4,8 +4,8 @@
 
 #include "isoloss/conformance/diagnosis/hypotheses.h"
 #include "isoloss/conformance/diagnosis/unsplit.h"
-#include "isoloss/conformance/judges.h"
-#include "isoloss/conformance/weights.h"
+#include "isoloss/conformance/judge/judges.h"
+#include "isoloss/conformance/trace/weights.h"
 
 namespace isoloss::conformance {
 namespace {
@@ -17,10 +17,10 @@ bool shows_nan(const Trial& trial) {
          });
 }
 
-bool empty_batch_nan(const Inquiry& inquiry) {
-  if (!has_empty_micro_batch(inquiry.c()) || !std::isnan(inquiry.judgement.error) || !shows_nan(inquiry.trial))
+bool empty_batch_nan(const FailedTrial& failed) {
+  if (!has_empty_micro_batch(failed.c()) || !std::isnan(failed.judgement.error) || !shows_nan(failed.trial))
     return false;
-  const Trial& filled = inquiry.run(inquiry.edited([](Case& c) {
+  const Trial& filled = failed.run(failed.edited([](Case& c) {
     for_each_micro_batch(c, [](MicroBatch& batch) {
       Sample& sample = batch.front();
       const auto second = std::ranges::find(sample.attention_mask, 1) - sample.attention_mask.begin() + 1;
@@ -28,7 +28,7 @@ bool empty_batch_nan(const Inquiry& inquiry) {
     });
   }));
   return !filled.observed.ranks.empty() && !shows_nan(filled) &&
-         shows_nan(inquiry.run(with_other_tokens(inquiry.c(), 1)));
+         shows_nan(failed.run(with_other_tokens(failed.c(), 1)));
 }
 
 bool lacks_last_step(const Trial& trial) {
@@ -37,12 +37,12 @@ bool lacks_last_step(const Trial& trial) {
   return trial.observed.ranks[0].size() == last || (is_whole(trial) && norm(observed_update(trial, last)) == 0);
 }
 
-bool short_window_dropped(const Inquiry& inquiry) {
-  if (!has_short_window(inquiry.c()) || !lacks_last_step(inquiry.trial)) return false;
-  const Trial& full = inquiry.run(inquiry.edited([](Case& c) {
+bool short_window_dropped(const FailedTrial& failed) {
+  if (!has_short_window(failed.c()) || !lacks_last_step(failed.trial)) return false;
+  const Trial& full = failed.run(failed.edited([](Case& c) {
     for (Window& window : c.steps.back()) window.resize(c.accumulation_steps, MicroBatch(window.front()));
   }));
-  return is_whole(full) && !lacks_last_step(full) && lacks_last_step(inquiry.run(with_other_tokens(inquiry.c(), 1)));
+  return is_whole(full) && !lacks_last_step(full) && lacks_last_step(failed.run(with_other_tokens(failed.c(), 1)));
 }
 
 // Where ranks differ after the first step, each has moved along the gradients of its own micro-batches alone.
@@ -64,28 +64,28 @@ bool kept_own_gradients(const Trial& trial, Oracle& oracle) {
   return weights.empty() || products.distance_to(weights) <= update_tolerance(trial, 0, norm(differing));
 }
 
-bool replicas_diverge(const Inquiry& inquiry) {
-  if (inquiry.c().replicas() == 1 || !inquiry.completed() || inquiry.c().model.overflows || shows_nan(inquiry.trial))
+bool replicas_diverge(const FailedTrial& failed) {
+  if (failed.c().replicas() == 1 || !failed.completed() || failed.c().model.overflows || shows_nan(failed.trial))
     return false;
-  if (inquiry.judgement.aspect != Aspect::kUpdate && inquiry.judgement.aspect != Aspect::kReplicas) return false;
-  Oracle& oracle = inquiry.experiments.lab().oracle();
-  return judge_replicas(inquiry.trial).fails() && kept_own_gradients(inquiry.trial, oracle) &&
-         kept_own_gradients(inquiry.run(with_other_tokens(inquiry.c(), 1)), oracle);
+  if (failed.judgement.aspect != Aspect::kUpdate && failed.judgement.aspect != Aspect::kReplicas) return false;
+  Oracle& oracle = failed.trials.runner().oracle();
+  return judge_replicas(failed.trial).fails() && kept_own_gradients(failed.trial, oracle) &&
+         kept_own_gradients(failed.run(with_other_tokens(failed.c(), 1)), oracle);
 }
 
-bool is_wrong_with_several_rows(const Inquiry& inquiry) {
-  const Aspect aspect = inquiry.judgement.aspect;
+bool is_wrong_with_several_rows(const FailedTrial& failed) {
+  const Aspect aspect = failed.judgement.aspect;
   return (aspect == Aspect::kLoss || aspect == Aspect::kUpdate) &&
-         std::ranges::any_of(micro_batches(inquiry.c().steps[inquiry.judgement.step]),
+         std::ranges::any_of(micro_batches(failed.c().steps[failed.judgement.step]),
                              [](const MicroBatch* batch) { return batch->size() > 1; });
 }
 
-bool samples_leak(const Inquiry& inquiry) {
-  return is_wrong_with_several_rows(inquiry) && leaks_between_rows(inquiry.experiments);
+bool samples_leak(const FailedTrial& failed) {
+  return is_wrong_with_several_rows(failed) && leaks_between_rows(failed.trials);
 }
 
-bool batch_coupled(const Inquiry& inquiry) {
-  return is_wrong_with_several_rows(inquiry) && couples_rows(inquiry.experiments);
+bool batch_coupled(const FailedTrial& failed) {
+  return is_wrong_with_several_rows(failed) && couples_rows(failed.trials);
 }
 
 enum class Tail : uint8_t { kKept, kBatchDropped, kRoundDropped, kBatchesFilled, kRanksFilled };
@@ -123,37 +123,37 @@ Case on_one_rank(const Case& c) {
   return as_evaluation(c, samples_in_order(c.steps[0]), static_cast<int>(c.steps[0][0][0].size()), 1);
 }
 
-bool eval_tail(const Inquiry& inquiry) {
-  if (!inquiry.c().evaluate || inquiry.judgement.aspect != Aspect::kLoss) return false;
+bool eval_tail(const FailedTrial& failed) {
+  if (!failed.c().evaluate || failed.judgement.aspect != Aspect::kLoss) return false;
   // Frameworks pool their ranks' batches in many ways. If one rank is enough for the failure, that need not be known.
-  const bool needs_ranks = !inquiry.is_wrong_in(on_one_rank(inquiry.c()));
+  const bool needs_ranks = !failed.is_wrong_in(on_one_rank(failed.c()));
   for (const Tail tail :
        {Tail::kKept, Tail::kBatchDropped, Tail::kRoundDropped, Tail::kBatchesFilled, Tail::kRanksFilled}) {
     for (const Pooling pooling : {Pooling::kTargets, Pooling::kBatches, Pooling::kSamples}) {
       const auto predicted = [&](const Trial& given) {
-        const Trial& trial = needs_ranks ? given : inquiry.run(on_one_rank(given.c));
+        const Trial& trial = needs_ranks ? given : failed.run(on_one_rank(given.c));
         if (!is_whole(trial)) return false;
         const Step singly = as_evaluation(trial.c, samples_in_order(trial.c.steps[0]), 1, 1).steps[0];
-        const Evaluation each = inquiry.experiments.lab().oracle().evaluate(
+        const Evaluation each = failed.trials.runner().oracle().evaluate(
             trial.c, trial.initial, singly, right_shares(trial.c, singly), Arithmetic::kExact);
         const double loss = evaluation_loss(trial, each.loss_sums[0], tail, pooling);
         return std::abs(trial.observed.ranks[0][0].loss.value_or(NAN) - loss) <= 2 * trial.expected[0].loss_tolerance;
       };
-      if (inquiry.always(predicted)) return true;
+      if (failed.always(predicted)) return true;
     }
   }
   return false;
 }
 
-bool output_altered(const Inquiry& inquiry) {
-  if (inquiry.judgement.aspect != Aspect::kOutputs) return false;
-  const Trial& again = inquiry.run(with_other_tokens(inquiry.c(), 1));
-  return is_whole(again) && inquiry.property.judge(again).fails();
+bool output_altered(const FailedTrial& failed) {
+  if (failed.judgement.aspect != Aspect::kOutputs) return false;
+  const Trial& again = failed.run(with_other_tokens(failed.c(), 1));
+  return is_whole(again) && failed.property.judge(again).fails();
 }
 
-bool unused_output(const Inquiry& inquiry) {
-  return !inquiry.completed() && inquiry.c().objective == Objective::kCausalLm &&
-         inquiry.is_cured_by([](Case& c) { c.model.value_head = c.model.rare_parameter = false; });
+bool unused_output(const FailedTrial& failed) {
+  return !failed.completed() && failed.c().objective == kCausalLm &&
+         failed.is_cured_by([](Case& c) { c.model.value_head = c.model.rare_parameter = false; });
 }
 
 }  // namespace

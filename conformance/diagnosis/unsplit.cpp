@@ -4,10 +4,10 @@
 #include <cmath>
 #include <random>
 
-#include "isoloss/conformance/draw.h"
-#include "isoloss/conformance/generators.h"
-#include "isoloss/conformance/judges.h"
-#include "isoloss/conformance/weights.h"
+#include "isoloss/conformance/generate/draw.h"
+#include "isoloss/conformance/generate/generators.h"
+#include "isoloss/conformance/judge/judges.h"
+#include "isoloss/conformance/trace/weights.h"
 
 namespace isoloss::conformance {
 namespace {
@@ -41,13 +41,13 @@ bool is_near_right_loss(const Trial& trial) {
 bool has_right_direction(const Trial& trial) { return factor_of(trial, 0, trial.expected[0].update).has_value(); }
 
 // Whether the subject trains as if it had been given the edited micro-batch, whatever it then divides by.
-bool trains_on(Experiments& experiments, const Rows& rows, const std::function<void(MicroBatch&)>& edit) {
+bool trains_on(TrialCache& trials, const Rows& rows, const std::function<void(MicroBatch&)>& edit) {
   for (const int variation : {0, 1}) {
-    const Trial* trial = run_unsplit(experiments, rows, variation);
+    const Trial* trial = run_unsplit(trials, rows, variation);
     if (trial == nullptr || has_right_direction(*trial)) return false;
     Step edited = trial->c.steps.front();
     edit(edited[0][0]);
-    const Evaluation instead = evaluate_instead(experiments, *trial, 0, edited);
+    const Evaluation instead = evaluate_instead(trials, *trial, 0, edited);
     const bool has_its_loss = std::abs(reported_loss(*trial) - instead.loss) <= 4 * trial->expected[0].loss_tolerance;
     // Either will do: the divisor may be off, or the optimizer another.
     if (!factor_of(*trial, 0, instead.gradient) && !(has_its_loss && judge_loss(*trial).fails())) return false;
@@ -69,8 +69,8 @@ Case unsplit_case(const Declaration& declaration, const Rows& rows, int variatio
   return c;
 }
 
-const Trial* run_unsplit(Experiments& experiments, const Rows& rows, int variation, int steps) {
-  const Trial& trial = experiments.run(unsplit_case(experiments.lab().declaration(), rows, variation, steps));
+const Trial* run_unsplit(TrialCache& trials, const Rows& rows, int variation, int steps) {
+  const Trial& trial = trials.run(unsplit_case(trials.runner().declaration(), rows, variation, steps));
   if (trial.expected.empty() || std::ssize(trial.observed.ranks[0]) != steps) return nullptr;
   const auto is_finite = [](const StepObservation& step) {
     return std::isfinite(step.loss.value_or(NAN)) && std::isfinite(norm(step.weights));
@@ -94,17 +94,17 @@ std::optional<std::vector<double>> factors_of(const Trial& trial, size_t step, c
   return norm(rest) <= tolerance ? factors : std::nullopt;
 }
 
-Evaluation evaluate_instead(Experiments& experiments, const Trial& trial, size_t step, const Step& samples) {
-  return experiments.lab().oracle().evaluate(trial.c, trial.expected[step].before, samples,
+Evaluation evaluate_instead(TrialCache& trials, const Trial& trial, size_t step, const Step& samples) {
+  return trials.runner().oracle().evaluate(trial.c, trial.expected[step].before, samples,
                                              right_shares(trial.c, samples), Arithmetic::kExact);
 }
 
-bool has_proportional_loss(Experiments& experiments, const Rows& rows) {
-  const Trial* first = run_unsplit(experiments, rows);
+bool has_proportional_loss(TrialCache& trials, const Rows& rows) {
+  const Trial* first = run_unsplit(trials, rows);
   if (first == nullptr || !judge_loss(*first).fails()) return true;
   const double ratio = reported_loss(*first) / first->expected[0].exact.loss;
   for (int variation = 1; variation <= 4; ++variation) {
-    const Trial* trial = run_unsplit(experiments, rows, variation);
+    const Trial* trial = run_unsplit(trials, rows, variation);
     if (trial == nullptr) continue;
     const Expected& want = trial->expected[0];
     const double growth =
@@ -115,9 +115,9 @@ bool has_proportional_loss(Experiments& experiments, const Rows& rows) {
   return true;
 }
 
-bool misaligns_labels(Experiments& experiments) {
+bool misaligns_labels(TrialCache& trials) {
   const auto moves_labels = [&](int places) {
-    return trains_on(experiments, {kRow}, [&](MicroBatch& batch) {
+    return trains_on(trials, {kRow}, [&](MicroBatch& batch) {
       std::vector<int>& labels = batch.front().labels;
       std::rotate(labels.begin(), places > 0 ? labels.end() - places : labels.begin() - places, labels.end());
     });
@@ -126,8 +126,8 @@ bool misaligns_labels(Experiments& experiments) {
   return moves_labels(1) || moves_labels(-1);
 }
 
-bool leaks_between_rows(Experiments& experiments) {
-  return trains_on(experiments, {kRow, kSparseRow}, [](MicroBatch& batch) {
+bool leaks_between_rows(TrialCache& trials) {
+  return trains_on(trials, {kRow, kSparseRow}, [](MicroBatch& batch) {
     for (const auto field : {&Sample::input_ids, &Sample::labels, &Sample::attention_mask})
       std::ranges::copy(batch.back().*field, std::back_inserter(batch.front().*field));
     batch.pop_back();
@@ -135,24 +135,24 @@ bool leaks_between_rows(Experiments& experiments) {
 }
 
 // Two rows are right as two micro-batches. In one, no weighting of their gradients gives the update.
-bool couples_rows(Experiments& experiments) {
-  const Trial* together = run_unsplit(experiments, {kRow, kSparseRow});
-  if (together == nullptr || has_right_direction(*together) || leaks_between_rows(experiments)) return false;
+bool couples_rows(TrialCache& trials) {
+  const Trial* together = run_unsplit(trials, {kRow, kSparseRow});
+  if (together == nullptr || has_right_direction(*together) || leaks_between_rows(trials)) return false;
   Case apart = together->c;
   const MicroBatch rows = apart.steps[0][0][0];
   apart.steps[0][0] = {{rows.front()}, {rows.back()}};
   apart.accumulation_steps = 2;
-  const Trial& trial = experiments.run(apart);
+  const Trial& trial = trials.run(apart);
   if (!is_whole(trial)) return false;
-  const std::vector<Weights> gradients = single_gradients(experiments.lab().oracle(), trial, 0);
+  const std::vector<Weights> gradients = single_gradients(trials.runner().oracle(), trial, 0);
   return factors_of(trial, 0, gradients) && !factors_of(*together, 0, gradients);
 }
 
 // With one target, no division hides the rounding.
-bool rounds_loss_to_16_bits(Experiments& experiments) {
+bool rounds_loss_to_16_bits(TrialCache& trials) {
   bool is_wrong = false;
   for (int variation = 0; variation < 3; ++variation) {
-    const Trial* trial = run_unsplit(experiments, {kOneTarget}, variation);
+    const Trial* trial = run_unsplit(trials, {kOneTarget}, variation);
     if (trial == nullptr || !is_near_right_loss(*trial)) return false;
     if (reported_loss(*trial) != rounded_to_16_bits(reported_loss(*trial))) return false;
     is_wrong = is_wrong || judge_loss(*trial).fails();
@@ -160,8 +160,8 @@ bool rounds_loss_to_16_bits(Experiments& experiments) {
   return is_wrong;
 }
 
-bool rounds_gradient_to_16_bits(Experiments& experiments) {
-  const Trial* trial = run_unsplit(experiments, {kOneTarget});
+bool rounds_gradient_to_16_bits(TrialCache& trials) {
+  const Trial* trial = run_unsplit(trials, {kOneTarget});
   if (trial == nullptr || trial->c.dtype != Dtype::kFp32 || judge_loss(*trial).fails()) return false;
   const Weights update = observed_update(*trial, 0);
   Weights rounded = update;
@@ -172,11 +172,11 @@ bool rounds_gradient_to_16_bits(Experiments& experiments) {
   return distance(update, rounded) <= of_weights && error > 4 * of_weights && error <= kMostNoise * norm(update);
 }
 
-bool has_noisy_loss(Experiments& experiments) {
+bool has_noisy_loss(TrialCache& trials) {
   bool is_above = false;
   bool is_below = false;
   for (int variation = 0; variation < 12 && !(is_above && is_below); ++variation) {
-    const Trial* trial = run_unsplit(experiments, {kOneTarget}, variation);
+    const Trial* trial = run_unsplit(trials, {kOneTarget}, variation);
     if (trial == nullptr) continue;
     if (!is_near_right_loss(*trial)) return false;
     if (judge_loss(*trial).fails()) (loss_error(*trial) > 0 ? is_above : is_below) = true;

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "isoloss/conformance/diagnosis/inquiry.h"
+#include "isoloss/conformance/diagnosis/failed_trial.h"
 
 // Runs of a subject with one micro-batch a step on one rank, and no feature in use. Nothing is split there, so they
 // show what the subject does as such. They are the same for every seed.
@@ -22,7 +22,7 @@ inline constexpr std::string_view kSparseRow = "xxxxxxxttx";
 Case unsplit_case(const Declaration& declaration, const Rows& rows, int variation = 0, int steps = 1);
 
 // Null unless the subject reported each step, with finite weights and a loss, and the first step has a right answer.
-const Trial* run_unsplit(Experiments& experiments, const Rows& rows, int variation = 0, int steps = 1);
+const Trial* run_unsplit(TrialCache& trials, const Rows& rows, int variation = 0, int steps = 1);
 
 double reported_loss(const Trial& trial, size_t step = 0);
 
@@ -33,19 +33,19 @@ std::optional<double> factor_of(const Trial& trial, size_t step, const Weights& 
 std::optional<std::vector<double>> factors_of(const Trial& trial, size_t step, const std::vector<Weights>& directions);
 
 // What a right subject would give in the step, had it been given these samples.
-Evaluation evaluate_instead(Experiments& experiments, const Trial& trial, size_t step, const Step& samples);
+Evaluation evaluate_instead(TrialCache& trials, const Trial& trial, size_t step, const Step& samples);
 
 // Whether the reported loss is the right one times a number that depends on the rows' layout alone.
-bool has_proportional_loss(Experiments& experiments, const Rows& rows);
+bool has_proportional_loss(TrialCache& trials, const Rows& rows);
 
 // The known faults that show without a split.
-bool misaligns_labels(Experiments& experiments);
-bool leaks_between_rows(Experiments& experiments);
-bool couples_rows(Experiments& experiments);
-bool rounds_loss_to_16_bits(Experiments& experiments);
-bool rounds_gradient_to_16_bits(Experiments& experiments);
+bool misaligns_labels(TrialCache& trials);
+bool leaks_between_rows(TrialCache& trials);
+bool couples_rows(TrialCache& trials);
+bool rounds_loss_to_16_bits(TrialCache& trials);
+bool rounds_gradient_to_16_bits(TrialCache& trials);
 
 // Whether the loss errs by what 16 bits would lose, and to either side. An extra term errs to one side only.
-bool has_noisy_loss(Experiments& experiments);
+bool has_noisy_loss(TrialCache& trials);
 
 }  // namespace isoloss::conformance

@@ -1,4 +1,4 @@
-#include "isoloss/conformance/draw.h"
+#include "isoloss/conformance/generate/draw.h"
 #include "isoloss/conformance/suites/splits.h"
 #include "isoloss/conformance/suites/suites.h"
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "isoloss/conformance/draw.h"
-#include "isoloss/conformance/judges.h"
+#include "isoloss/conformance/generate/draw.h"
+#include "isoloss/conformance/judge/judges.h"
 
 namespace isoloss::conformance {
 namespace {
@@ -37,9 +37,9 @@ Lacks needs(std::vector<Feature> features) {
   };
 }
 
-std::optional<std::string> lacks_loss(const Declaration& declaration, Objective loss) {
+std::optional<std::string> lacks_loss(const Declaration& declaration, const Objective& loss) {
   if (declaration.has(loss)) return std::nullopt;
-  return declaration.why_not(name_of(loss), "the loss");
+  return declaration.why_not(loss, "the loss");
 }
 
 std::optional<std::string> lacks_uneven_counts(const Declaration& declaration) {

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "isoloss/conformance/generators.h"
-#include "isoloss/conformance/property.h"
+#include "isoloss/conformance/generate/generators.h"
+#include "isoloss/conformance/judge/property.h"
 
 // For the suites that try a feature which a subject has to declare.
 namespace isoloss::conformance {
@@ -14,7 +14,7 @@ using Lacks = std::function<std::optional<std::string>(const Declaration&)>;
 
 Lacks needs(std::vector<Feature> features);
 
-std::optional<std::string> lacks_loss(const Declaration& declaration, Objective loss);
+std::optional<std::string> lacks_loss(const Declaration& declaration, const Objective& loss);
 
 // For a scenario about uneven counts.
 std::optional<std::string> lacks_uneven_counts(const Declaration& declaration);

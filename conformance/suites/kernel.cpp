@@ -1,6 +1,6 @@
 #include "isoloss/conformance/suites/kernel.h"
 
-#include "isoloss/conformance/draw.h"
+#include "isoloss/conformance/generate/draw.h"
 
 namespace isoloss::conformance {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "isoloss/conformance/kernel/loss_trial.h"
+#include "isoloss/conformance/judge/loss_trial.h"
 
 namespace isoloss::conformance {
 

@@ -4,8 +4,8 @@
 namespace isoloss::conformance {
 namespace {
 
-Scenario scenario_of(Objective objective) {
-  return {.name = std::string("objectives/") + name_of(objective),
+Scenario scenario_of(const Objective& objective) {
+  return {.name = "objectives/" + objective,
           .lacks = [=](const Declaration& declaration) -> std::optional<std::string> {
             if (const auto reason = lacks_loss(declaration, objective)) return reason;
             if (!declaration.has(Dtype::kFp32)) return declaration.why_not("fp32", "the dtype");
@@ -20,7 +20,7 @@ Scenario scenario_of(Objective objective) {
               },
           .covers = [=](const Case& c) { return c.objective == objective; },
           .effort = Effort::kHalf,
-          .exercises = {name_of(objective)}};
+          .exercises = {objective}};
 }
 
 }  // namespace
@@ -28,10 +28,10 @@ Scenario scenario_of(Objective objective) {
 // A loop often normalises each of its losses in a branch of its own. The precision suite tries them in 16 bits.
 Suite objectives_suite() {
   std::vector<Property> properties;
-  for (const Objective objective : all<Objective>()) {
-    if (objective == Objective::kCausalLm || objective == Objective::kTwoHeads) continue;
+  for (const Objective& objective : all_objectives()) {
+    if (objective == kCausalLm || objective == kTwoHeads) continue;
     add_loss_and_update(properties, scenario_of(objective),
-                        std::string("an fp32 model has the ") + name_of(objective) + " loss");
+                        "an fp32 model has the " + objective + " loss");
   }
   return {"objectives", "the other declared losses do not depend on the split either", properties};
 }

@@ -2,15 +2,15 @@
 
 #include <cmath>
 
-#include "isoloss/conformance/draw.h"
-#include "isoloss/conformance/judges.h"
+#include "isoloss/conformance/generate/draw.h"
+#include "isoloss/conformance/judge/judges.h"
 #include "isoloss/conformance/suites/features.h"
 #include "isoloss/conformance/suites/suites.h"
 
 namespace isoloss::conformance {
 namespace {
 
-Case draw_small(const Declaration& declaration, Objective objective = Objective::kCausalLm, int steps = 1) {
+Case draw_small(const Declaration& declaration, const Objective& objective = kCausalLm, int steps = 1) {
   Shape shape = draw_small_shape(declaration, steps);
   shape.objective = objective;
   return draw_case(declaration, shape);
@@ -35,19 +35,19 @@ const Scenario kAnyForm = of_feature(
             [](const Declaration& declaration) {
               const std::vector forms{Returns::kTuple, Returns::kDict, Returns::kScalar};
               const int turn = in_turn(declaration.has(Feature::kTwoHeads) ? 4 : 3);
-              return turn == 3 ? draw_small(declaration, Objective::kTwoHeads)
+              return turn == 3 ? draw_small(declaration, kTwoHeads)
                                : returning(forms[turn]).draw(declaration);
             },
         .covers =
-            [](const Case& c) { return c.model.returns != Returns::kLogits || c.objective == Objective::kTwoHeads; },
+            [](const Case& c) { return c.model.returns != Returns::kLogits || c.objective == kTwoHeads; },
     });
 
-const Scenario kTwoHeads =
+const Scenario kBothHeads =
     of_feature(Feature::kTwoHeads,
                {
                    .name = "outputs/two-heads",
-                   .draw = [](const Declaration& declaration) { return draw_small(declaration, Objective::kTwoHeads); },
-                   .covers = [](const Case& c) { return c.objective == Objective::kTwoHeads; },
+                   .draw = [](const Declaration& declaration) { return draw_small(declaration, kTwoHeads); },
+                   .covers = [](const Case& c) { return c.objective == kTwoHeads; },
                });
 
 const Scenario kUnusedOutput =
@@ -56,11 +56,11 @@ const Scenario kUnusedOutput =
                    .name = "outputs/unused-output",
                    .draw =
                        [](const Declaration& declaration) {
-                         Case c = draw_small(declaration, Objective::kCausalLm, /*steps=*/2);
+                         Case c = draw_small(declaration, kCausalLm, /*steps=*/2);
                          c.model.value_head = true;
                          return c;
                        },
-                   .covers = [](const Case& c) { return c.model.value_head && c.objective == Objective::kCausalLm; },
+                   .covers = [](const Case& c) { return c.model.value_head && c.objective == kCausalLm; },
                });
 
 // In the first case, one rank uses the parameter at the start of a window, then at its end, and then none does. In the
@@ -71,7 +71,7 @@ const Scenario kUnusedParameter =
                    .name = "outputs/unused-parameter",
                    .draw =
                        [](const Declaration& declaration) {
-                         Case c = draw_small(declaration, Objective::kCausalLm, /*steps=*/is_first_case() ? 3 : 2);
+                         Case c = draw_small(declaration, kCausalLm, /*steps=*/is_first_case() ? 3 : 2);
                          c.model.rare_parameter = true;
                          const int user = !is_first_case() && one_in(4) ? -1 : between(0, c.world_size() - 1);
                          const int turn = between(0, c.accumulation_steps - 1);
@@ -90,12 +90,12 @@ const Scenario kScaleLoss = of_feature(Feature::kScaleLoss, {
                                                                     [](const Declaration& declaration) {
                                                                       Shape shape = draw_small_shape(declaration);
                                                                       shape.dtype = in_turn(declaration.dtypes);
-                                                                      shape.objective = Objective::kCausalLm;
+                                                                      shape.objective = kCausalLm;
                                                                       return draw_case(declaration, shape);
                                                                     },
                                                                 .covers =
                                                                     [](const Case& c) {
-                                                                      return c.objective == Objective::kCausalLm &&
+                                                                      return c.objective == kCausalLm &&
                                                                              !c.model.value_head &&
                                                                              !c.model.rare_parameter;
                                                                     },
@@ -118,7 +118,7 @@ Judgement judge_unchanged(const Trial& trial) {
 Judgement judge_terms(const Trial& trial) {
   return judge_each_step(trial, [&](const Expected& want, size_t step) {
     const PerMicroBatch shares = right_shares(trial.c, trial.c.steps[step]);
-    const std::vector<Term> terms = terms_of(trial.c.objective);
+    const std::vector<Term>& terms = terms_of(trial.c.objective);
     Judgement worst;
     for (size_t k = 0; k < terms.size(); ++k) {
       const double mean = weighted_sum({shares[k]}, {want.exact.loss_sums[k]}) / terms[k].weight;
@@ -154,8 +154,8 @@ Suite outputs_suite() {
   for (const Returns form : {Returns::kScalar, Returns::kTuple, Returns::kDict}) {
     add_loss_and_update(properties, returning(form), std::string("the model returns a ") + name_of(form));
   }
-  add_loss_and_update(properties, kTwoHeads, "two heads have their own weights and counts");
-  properties.push_back({"outputs/two-heads-terms", "each term's reported mean is right", kTwoHeads, judge_terms});
+  add_loss_and_update(properties, kBothHeads, "two heads have their own weights and counts");
+  properties.push_back({"outputs/two-heads-terms", "each term's reported mean is right", kBothHeads, judge_terms});
   add_loss_and_update(properties, kUnusedOutput, "the loss leaves an output unused");
   add_loss_and_update(properties, kUnusedParameter, "a parameter gets no gradient on some ranks or all");
   properties.push_back(

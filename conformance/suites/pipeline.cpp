@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "isoloss/conformance/draw.h"
-#include "isoloss/conformance/judges.h"
+#include "isoloss/conformance/generate/draw.h"
+#include "isoloss/conformance/judge/judges.h"
 #include "isoloss/conformance/suites/features.h"
 #include "isoloss/conformance/suites/suites.h"
 
@@ -52,7 +52,7 @@ Case draw_pipeline(Declaration declaration, const Form& form) {
                                    .steps = uniform_shapes && !is_first_case() ? between(1, 2) : 2,
                                    .counts = draw_usual_counts(declaration),
                                    .dtype = Dtype::kFp32,
-                                   .objective = Objective::kCausalLm});
+                                   .objective = kCausalLm});
   c.model.tied = false;
   c.model.layers = std::max(2, stages - 1);
   if (declaration.padding == Padding::kAny) for_each_micro_batch(c, pad_on_the_left);

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "isoloss/conformance/draw.h"
-#include "isoloss/conformance/judges.h"
+#include "isoloss/conformance/generate/draw.h"
+#include "isoloss/conformance/judge/judges.h"
 #include "isoloss/conformance/suites/features.h"
 #include "isoloss/conformance/suites/suites.h"
 
@@ -28,8 +28,8 @@ Case draw_narrow(const Declaration& declaration, Shape shape) {
   return draw_case(declaration, shape);
 }
 
-Scenario scenario_of(Objective objective) {
-  return {.name = std::string("precision/") + name_of(objective),
+Scenario scenario_of(const Objective& objective) {
+  return {.name = "precision/" + objective,
           .lacks = [=](const Declaration& declaration) -> std::optional<std::string> {
             if (const auto reason = lacks_narrow_dtype(declaration)) return reason;
             return lacks_loss(declaration, objective);
@@ -95,12 +95,12 @@ const Scenario kManyTargets{
 // The model's outputs are exact in its dtype, so any error in the loss beyond fp32's is the loss's own.
 Suite precision_suite() {
   std::vector<Property> properties;
-  for (const Objective objective : all<Objective>()) {
-    if (objective == Objective::kTwoHeads) continue;
+  for (const Objective& objective : all_objectives()) {
+    if (objective == kTwoHeads) continue;
     Scenario scenario = scenario_of(objective);
-    if (objective != Objective::kCausalLm) scenario.exercises = {name_of(objective)};
+    if (objective != kCausalLm) scenario.exercises = {objective};
     add_loss_and_update(properties, scenario,
-                        std::string("a bf16 or fp16 model has the ") + name_of(objective) + " loss");
+                        "a bf16 or fp16 model has the " + objective + " loss");
   }
   properties.insert(
       properties.end(),

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "isoloss/conformance/draw.h"
-#include "isoloss/conformance/judges.h"
+#include "isoloss/conformance/generate/draw.h"
+#include "isoloss/conformance/judge/judges.h"
 #include "isoloss/conformance/suites/features.h"
 #include "isoloss/conformance/suites/suites.h"
 

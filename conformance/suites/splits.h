@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "isoloss/conformance/generators.h"
-#include "isoloss/conformance/property.h"
+#include "isoloss/conformance/generate/generators.h"
+#include "isoloss/conformance/judge/property.h"
 
 namespace isoloss::conformance {
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "isoloss/conformance/draw.h"
-#include "isoloss/conformance/judges.h"
+#include "isoloss/conformance/generate/draw.h"
+#include "isoloss/conformance/judge/judges.h"
 #include "isoloss/conformance/suites/features.h"
 #include "isoloss/conformance/suites/suites.h"
 
@@ -86,7 +86,7 @@ Case draw_evaluation(const Declaration& declaration, bool ragged, Counts counts)
   const int tail = !ragged ? 0 : is_first_case() ? 1 : between(1, round - 1);
   const int size = ((is_first_case() ? 2 : between(1, 2)) * round) + tail;
   Case c = draw_case(declaration,
-                     {.accumulation_steps = size, .counts = counts, .objective = Objective::kCausalLm, .rows = 1});
+                     {.accumulation_steps = size, .counts = counts, .objective = kCausalLm, .rows = 1});
   c.reduction = Reduction::kTokenMean;
   return as_evaluation(c, samples_in_order(c.steps.front()), batch_size, world_size);
 }

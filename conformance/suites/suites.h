@@ -1,8 +1,16 @@
 #pragma once
 
-#include "isoloss/conformance/property.h"
+#include "isoloss/conformance/judge/property.h"
 
 namespace isoloss::conformance {
+
+struct Suite {
+  std::string name;
+  std::string summary;
+  std::vector<Property> properties;
+};
+
+const std::vector<Suite>& all_suites();
 
 Suite accumulation_suite();
 Suite world_suite();

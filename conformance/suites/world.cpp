@@ -1,5 +1,5 @@
-#include "isoloss/conformance/draw.h"
-#include "isoloss/conformance/judges.h"
+#include "isoloss/conformance/generate/draw.h"
+#include "isoloss/conformance/judge/judges.h"
 #include "isoloss/conformance/suites/splits.h"
 #include "isoloss/conformance/suites/suites.h"
 

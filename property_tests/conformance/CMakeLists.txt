@@ -1,2 +1,2 @@
 isoloss_test(conformance generators_test.cpp protocol_test.cpp runner_test.cpp scale_test.cpp)
-target_link_libraries(conformance_test PRIVATE isoloss::conformance isoloss::subjects)
+target_link_libraries(conformance_test PRIVATE isoloss::run isoloss::subjects)

@@ -1,12 +1,12 @@
-#include "isoloss/conformance/protocol.h"
+#include "isoloss/conformance/subject/protocol.h"
 
 #include <gmock/gmock.h>
 
 #include <cmath>
 
 #include "every_feature.h"
-#include "isoloss/conformance/draw.h"
-#include "isoloss/conformance/selection.h"
+#include "isoloss/conformance/generate/draw.h"
+#include "isoloss/conformance/run/selection.h"
 
 namespace isoloss::conformance {
 namespace {

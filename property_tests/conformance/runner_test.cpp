@@ -1,4 +1,4 @@
-#include "isoloss/conformance/runner.h"
+#include "isoloss/conformance/run/runner.h"
 
 #include <gmock/gmock.h>
 

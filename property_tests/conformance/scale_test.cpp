@@ -1,8 +1,8 @@
 #include <gtest/gtest.h>
 
-#include "isoloss/conformance/draw.h"
-#include "isoloss/conformance/generators.h"
-#include "isoloss/conformance/judges.h"
+#include "isoloss/conformance/generate/draw.h"
+#include "isoloss/conformance/generate/generators.h"
+#include "isoloss/conformance/judge/judges.h"
 #include "isoloss/subjects/in_process_engine.h"
 
 namespace isoloss::conformance {

@@ -3,10 +3,10 @@
 #include <cstdlib>
 #include <string>
 
-#include "isoloss/conformance/describe.h"
-#include "isoloss/conformance/interruption.h"
-#include "isoloss/conformance/kernel/loss_case.h"
-#include "isoloss/conformance/protocol.h"
+#include "isoloss/conformance/run/describe.h"
+#include "isoloss/conformance/subject/interruption.h"
+#include "isoloss/conformance/case/loss_case.h"
+#include "isoloss/conformance/subject/protocol.h"
 #include "isoloss/reports/diff.h"
 #include "isoloss/reports/html/page.h"
 #include "isoloss/reports/input.h"

@@ -1,5 +1,5 @@
 add_executable(scorecard main.cpp measurements.cpp)
-target_link_libraries(scorecard PRIVATE isoloss::conformance isoloss::subjects CLI11::CLI11 fmt::fmt)
+target_link_libraries(scorecard PRIVATE isoloss::run isoloss::subjects CLI11::CLI11 fmt::fmt)
 target_compile_definitions(scorecard PRIVATE ISOLOSS_ROOT="${PROJECT_SOURCE_DIR}")
 
 # Seeded samples of both measurements.

@@ -11,9 +11,9 @@
 #include <numeric>
 #include <sstream>
 
-#include "isoloss/conformance/runner.h"
-#include "isoloss/conformance/selection.h"
-#include "isoloss/conformance/worker/worker.h"
+#include "isoloss/conformance/run/runner.h"
+#include "isoloss/conformance/run/selection.h"
+#include "isoloss/conformance/subject/worker.h"
 #include "isoloss/subjects/in_process_engine.h"
 
 namespace isoloss::scorecard {

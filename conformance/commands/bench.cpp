@@ -1,0 +1,61 @@
+#include "isoloss/conformance/commands/bench.h"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "isoloss/conformance/subject/process.h"
+#include "isoloss/reports/json.h"
+#include "isoloss/reports/known_failures.h"
+#include "isoloss/conformance/commands/python.h"
+#include "isoloss/conformance/commands/run.h"
+#include "isoloss/conformance/commands/usage_error.h"
+
+namespace isoloss::commands {
+namespace {
+
+using Json = nlohmann::json;
+
+// The peers are Python, so a worker measures them and our ops side by side.
+void measure(Run& run, const BenchArguments& bench, std::string& log) {
+  constexpr conformance::Seconds kLongest{7200};
+  conformance::Process worker({python_worker("").front(), "-m", "isoloss.bench.serve"}, log);
+  Json request{{"device", run.arguments.device}, {"size", bench.size}, {"threads", bench.threads}};
+  const Json known = Json::parse(worker.exchange(request.dump(), kLongest));
+  if (known.contains("problem")) throw std::runtime_error(known.at("problem").get<std::string>());
+  run.report.environment.merge(known.at("environment").get<std::map<std::string, std::string>>());
+
+  const auto names = known.at("names").get<std::vector<std::string>>();
+  for (const std::string& name : names) {
+    if (!reports::matches("*" + bench.only + "*", name)) continue;
+    run.progress.show_briefly("measuring " + name);
+    request["name"] = name;
+    auto rows = reports::parse_benchmarks(worker.exchange(request.dump(), kLongest), "the benchmark's reply");
+    for (reports::Benchmark& row : rows) run.secrets.hide(row.message);
+    run.print(reports::benchmarks_text(rows));
+    run.report.benchmarks.insert(run.report.benchmarks.end(), rows.begin(), rows.end());
+  }
+  if (run.report.benchmarks.empty()) {
+    throw UsageError(fmt::format("--only: nothing matches '{}'; there are {}", bench.only, fmt::join(names, ", ")));
+  }
+}
+
+}  // namespace
+
+reports::ExitStatus run_bench(const Arguments& arguments, const BenchArguments& bench) {
+  Run run(arguments);
+  run.closing_text = [] { return ""; };
+  return run.perform([&] {
+    std::string log;
+    try {
+      measure(run, bench, log);
+    } catch (const conformance::WorkerLost& lost) {
+      run.report.partial = true;
+      run.report.partial_reason = lost.what();
+      run.secrets.hide(log);
+      run.print(reports::note_text(log.substr(log.size() - std::min<size_t>(log.size(), 2000))));
+    }
+  });
+}
+
+}  // namespace isoloss::commands

@@ -1,0 +1,165 @@
+#include "isoloss/conformance/commands/subjects.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <map>
+
+#include "isoloss/reports/words.h"
+#include "isoloss/conformance/commands/python.h"
+#include "isoloss/conformance/commands/usage_error.h"
+
+namespace isoloss::commands {
+namespace {
+
+using conformance::CatalogueEntry;
+using conformance::LoadError;
+
+constexpr const char* kEngine = "engine";
+constexpr std::array kNamedLosses{"torch", "cross_entropy", "cross_entropy_and_grad", "vocab_parallel_cross_entropy"};
+
+bool is_function(const std::string& name) { return name.find(':') != std::string::npos || name.ends_with(".py"); }
+
+const CatalogueEntry& entry_named(const std::vector<CatalogueEntry>& known, const std::string& name) {
+  const auto entry = std::ranges::find(known, name, &CatalogueEntry::name);
+  if (entry != known.end()) return *entry;
+  std::vector<std::string> names;
+  std::ranges::transform(known, std::back_inserter(names), &CatalogueEntry::name);
+  throw UsageError(
+      fmt::format("unknown subject '{}'; give FILE.py:FUNCTION or one of {}", name, fmt::join(names, ", ")));
+}
+
+void give_up(NamedSubject& subject, const LoadError& error, Run& run) {
+  complain_of(subject.name, error, run);
+  subject.error = error;
+}
+
+void keep_variants(NamedSubject& subject) {
+  const std::vector<std::string>& names = subject.variants;
+  std::vector<std::string> known;
+  for (const auto& variant : subject.loaded->variants) known.push_back(variant->declaration().variant);
+  for (const std::string& name : names) {
+    if (std::ranges::count(known, name) > 0) continue;
+    std::erase(known, "");
+    throw UsageError(fmt::format("--variant: {} has no variant '{}'; {}", subject.name, name,
+                                 known.empty() ? "leave the flag out" : "it has " + reports::listed(known)));
+  }
+  std::erase_if(subject.loaded->variants, [&](const auto& variant) {
+    const conformance::Declaration& declaration = variant->declaration();
+    return names.empty() ? !declaration.is_default : std::ranges::count(names, declaration.variant) == 0;
+  });
+}
+
+conformance::LoadedSubject load_variants(NamedSubject& subject, const Arguments& arguments) {
+  if (!subject.in_process) return subject.worker->load();
+  conformance::LoadedSubject loaded = arguments.load_engine();
+  if (subject.variants != std::vector{loaded.variants.front()->declaration().variant}) {
+    std::ranges::move(subject.worker->load().variants, std::back_inserter(loaded.variants));
+  }
+  return loaded;
+}
+
+}  // namespace
+
+void check_file_of(const std::string& name, const std::filesystem::path& folder) {
+  if (!is_function(name)) return;
+  const size_t colon = name.rfind(':');
+  if (colon == std::string::npos || colon + 1 == name.size()) {
+    throw UsageError(fmt::format("'{}' names no function; write FILE.py:FUNCTION", name));
+  }
+  std::error_code ignored;
+  if (const auto file = folder / name.substr(0, colon); !std::filesystem::is_regular_file(file, ignored)) {
+    throw UsageError(fmt::format("there is no file '{}'; give its path from the {}", file.string(),
+                                 folder.empty() ? "current folder" : "folder of pyproject.toml"));
+  }
+}
+
+void refuse_subjects_as_paths(const Arguments& arguments) {
+  auto paths = arguments.outputs.by_flag();
+  paths.insert(paths.end(), {{"--out", arguments.out}, {"--known-failures", arguments.known_failures}});
+  for (const auto& [flag, path] : paths) {
+    refuse_function_as_path(flag, path);
+    // A folder may well be called after the subject that is checked.
+    const bool is_checked =
+        std::ranges::count(arguments.subjects, path) + std::ranges::count(arguments.losses, path) > 0;
+    if (is_checked || path.empty() || is_stdout(path) || path.find_first_of("./") != std::string::npos) continue;
+    if (std::ranges::count(kNamedLosses, path) > 0 ||
+        std::ranges::count(catalogue(arguments), path, &CatalogueEntry::name) > 0) {
+      throw UsageError(fmt::format(
+          "{0}: '{1}' is a subject, but {0} takes a path; write `{1} {0} PATH`, or ./{1} for a path of that name", flag,
+          path));
+    }
+  }
+}
+
+void complain_of(const std::string& name, const LoadError& error, Run& run) {
+  if (error.cause == LoadError::Cause::kUsage) throw UsageError(error.what());
+  std::string said = fmt::format("{}\n{}", error.what(), error.details);
+  run.secrets.hide(said);
+  run.progress.clear();
+  fmt::print(stderr, "{}", reports::printable(fmt::format("isoloss: {}: {}", name, said)));
+}
+
+const std::vector<CatalogueEntry>& catalogue(const Arguments& arguments) {
+  const std::string& python = arguments.python;
+  static std::map<std::string, std::vector<CatalogueEntry>> by_python;
+  if (const auto known = by_python.find(python); known != by_python.end()) return known->second;
+  try {
+    std::vector<CatalogueEntry> entries = conformance::list_subjects(python_worker(python));
+    // The engine is built against isoloss's own torch, and never runs under --python.
+    *std::ranges::find(entries, kEngine, &CatalogueEntry::name) = {kEngine, entry_named(entries, kEngine).summary,
+                                                                   arguments.load_engine().versions};
+    return by_python[python] = std::move(entries);
+  } catch (const LoadError& error) {
+    throw UsageError(fmt::format("{} cannot run a worker ({}); give --python an environment with Python 3.10 or later",
+                                 python_worker(python).front(), error.what()));
+  }
+}
+
+std::vector<NamedSubject> find_subjects(Run& run, const std::optional<conformance::ModelSource>& models) {
+  const Arguments& arguments = run.arguments;
+  const std::vector<std::string>& names = arguments.subjects;
+  const std::vector<CatalogueEntry>& known = catalogue(arguments);
+  for (const std::string& name : names) {
+    if (!is_function(name)) entry_named(known, name);
+    if (name == kEngine && (models || !arguments.options.empty())) {
+      throw UsageError(
+          "the engine is C++ and takes neither --model nor --option; name another subject, such as hf-trainer");
+    }
+  }
+
+  std::vector<NamedSubject> found;
+  for (const std::string& name : names) {
+    if (std::ranges::count(found, name, &NamedSubject::name) > 0) continue;
+    NamedSubject& subject = found.emplace_back(name, name == kEngine && arguments.device == "cpu");
+    subject.variants = arguments.variants;
+    for (const Replayed& each : arguments.replayed) {
+      if (each.subject == name && std::ranges::count(subject.variants, each.variant) == 0)
+        subject.variants.push_back(each.variant);
+    }
+    subject.worker = std::make_unique<conformance::Worker>(
+        python_worker(name == kEngine ? "" : arguments.python, arguments.folder),
+        conformance::LoadRequest{name, arguments.device, arguments.settings.max_world, arguments.options, models});
+    if (is_function(name)) {
+      load(subject, run);
+    } else if (const std::string& problem = entry_named(known, name).problem; !problem.empty()) {
+      give_up(subject, LoadError(LoadError::Cause::kEnvironment, problem), run);
+    }
+  }
+  return found;
+}
+
+void load(NamedSubject& subject, Run& run) {
+  if (subject.loaded || subject.error) return;
+  run.progress.show_briefly("loading " + subject.name);
+  try {
+    subject.loaded = load_variants(subject, run.arguments);
+    keep_variants(subject);
+  } catch (const LoadError& error) {
+    give_up(subject, error, run);
+  }
+}
+
+}  // namespace isoloss::commands

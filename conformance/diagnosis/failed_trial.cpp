@@ -1,0 +1,112 @@
+#include "isoloss/conformance/diagnosis/failed_trial.h"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "isoloss/conformance/generate/draw.h"
+#include "isoloss/conformance/judge/judges.h"
+#include "isoloss/conformance/trace/weights.h"
+
+namespace isoloss::conformance {
+namespace {
+
+using Outcome = Judgement::Outcome;
+
+Outcome outcome_in(const FailedTrial& failed, const Case& other) {
+  if (!admits(failed.trials.runner().declaration(), other)) return Outcome::kInconclusive;
+  const Trial& trial = failed.run(other);
+  switch (trial.observed.status) {
+    case Observation::Status::kCompleted:
+      // The subject may have a second fault, so only what went wrong in the counterexample is looked at.
+      if (!failed.completed()) return Outcome::kHolds;
+      return (failed.judgement.aspect == Aspect::kLoss ? judge_loss(trial) : judge_update(trial)).outcome;
+    case Observation::Status::kFailed:
+    case Observation::Status::kHung:
+      return Outcome::kFails;
+    default:
+      return Outcome::kInconclusive;
+  }
+}
+
+}  // namespace
+
+const Trial& TrialCache::run(const Case& c) {
+  const auto known = std::ranges::find(trials_, c, &Trial::c);
+  return known != trials_.end() ? *known : trials_.emplace_back(runner_.run(c, RunMode::kHurried));
+}
+
+const Products& TrialCache::products(const Trial& trial, size_t step) {
+  const auto known =
+      std::ranges::find_if(products_, [&](const Known& each) { return each.step == step && each.c == trial.c; });
+  if (known != products_.end()) return known->products;
+  std::vector<Weights> updates = single_gradients(runner_.oracle(), trial, step);
+  for (Weights& update : updates) update = scaled(update, -trial.expected[step].lr);
+  products_.push_back({trial.c, step, products_of(updates, observed_update(trial, step))});
+  return products_.back().products;
+}
+
+const Differences& TrialCache::differences() {
+  if (!differences_) differences_ = find_differences(*this);
+  return *differences_;
+}
+
+Case FailedTrial::edited(const std::function<void(Case&)>& edit) const {
+  Case other = c();
+  edit(other);
+  return other;
+}
+
+bool FailedTrial::is_right_in(const Case& other) const { return outcome_in(*this, other) == Outcome::kHolds; }
+
+bool FailedTrial::is_wrong_in(const Case& other) const { return outcome_in(*this, other) == Outcome::kFails; }
+
+bool FailedTrial::is_cured_by(const std::function<void(Case&)>& edit) const {
+  if (edited(edit) == c() || !is_right_in(edited(edit))) return false;
+  // With a single token, a wrong value can be the right one by chance, so there are a few tries.
+  for (const int variation : {1, 2, 3}) {
+    if (!is_right_in(with_other_tokens(edited(edit), variation))) return false;
+    if (is_wrong_in(with_other_tokens(c(), variation))) return true;
+  }
+  return false;
+}
+
+bool FailedTrial::always(const std::function<bool(const Trial&)>& predicted) const {
+  if (!completed() || !predicted(trial)) return false;
+  const Scenario& scenario = property.scenario;
+  int confirmed = 0;
+  for (int index = 1; index < kSizeCycle && confirmed < 2; ++index) {
+    const Declaration& declaration = trials.runner().declaration();
+    const Case fresh = generate([&] { return scenario.draw(declaration); }, 0, scenario.name + " again", index);
+    if (!admits(declaration, fresh) || run(fresh).observed.status == Observation::Status::kUnsupported) continue;
+    if (run(fresh).observed.status != Observation::Status::kCompleted) return false;
+    if (run(fresh).expected.empty()) continue;
+    if (!predicted(run(fresh))) return false;
+    ++confirmed;
+  }
+  return confirmed > 0;
+}
+
+Case with_other_tokens(Case c, int variation) {
+  // Padding and the special token keep their meaning.
+  std::vector<int> tokens(c.model.vocab_size);
+  std::iota(tokens.begin(), tokens.end(), 0);
+  std::mt19937 random(variation);
+  for (size_t i = 2; i + 1 < tokens.size(); ++i) std::swap(tokens[i], tokens[1 + (random() % i)]);
+  c.model.seed += variation;
+  for_each_micro_batch(c, [&](MicroBatch& micro_batch) {
+    for (Sample& sample : micro_batch) {
+      for (int& token : sample.input_ids) token = tokens.at(token);
+      for (int& label : sample.labels) label = label == kNoTarget ? label : tokens.at(label);
+    }
+  });
+  return c;
+}
+
+bool is_whole(const Trial& trial) {
+  return trial.expected.size() == trial.c.steps.size() &&
+         std::ranges::all_of(trial.observed.ranks,
+                             [&](const auto& rank) { return rank.size() == trial.c.steps.size(); });
+}
+
+}  // namespace isoloss::conformance

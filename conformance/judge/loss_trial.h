@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "isoloss/conformance/oracle/exact_loss.h"
+#include "isoloss/conformance/judge/judgement.h"
+
+namespace isoloss::conformance {
+
+// One run of a case, with its answer if it completed.
+struct LossTrial {
+  LossCase c;
+  Observation observed;
+  ExactLoss exact;
+};
+
+enum class LossAspect : uint8_t { kLoss, kGradient, kBoth, kInputs };
+
+// Our own ops are held to the `strict` bounds; docs/tolerances.md gives both. A function that raised or hung fails.
+// The judgement's `value` is "loss", "gradient", "inputs", or "call" for a failure of the call as a whole.
+Judgement judge(const LossTrial& trial, LossAspect aspect, bool strict);
+
+}  // namespace isoloss::conformance

@@ -1,0 +1,96 @@
+#include "isoloss/conformance/judge/trial.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <future>
+#include <optional>
+
+#include "isoloss/conformance/subject/interruption.h"
+#include "isoloss/conformance/trace/weights.h"
+
+namespace isoloss::conformance {
+namespace {
+
+// The one set of weights that the ranks hold after a step, if there is one.
+std::optional<Weights> weights_after(const Case& c, const Observation& observed, size_t step) {
+  Weights merged;
+  for (const std::vector<StepObservation>& rank : observed.ranks) {
+    if (step >= rank.size()) return std::nullopt;
+    const Weights& held = rank[step].weights;
+    merged.insert(held.begin(), held.end());
+    if (!(distance(held, merged) <= rounding_of(c, held))) return std::nullopt;
+  }
+  return merged;
+}
+
+// A stage reports only its own parameters, and perhaps no loss. Each rank is given the rest by the other stages of its
+// replica, so that judges need not know about stages.
+void join_stages(const Case& c, Observation& observed) {
+  for (int rank = 0; rank < c.world_size(); ++rank) {
+    for (const int other : c.mesh().along_stages(rank)) {
+      const size_t steps = other == rank ? 0 : std::min(observed.ranks[rank].size(), observed.ranks[other].size());
+      for (size_t step = 0; step < steps; ++step) {
+        StepObservation& own = observed.ranks[rank][step];
+        const StepObservation& theirs = observed.ranks[other][step];
+        own.weights.insert(theirs.weights.begin(), theirs.weights.end());
+        if (!own.loss) own.loss = theirs.loss;
+      }
+    }
+  }
+}
+
+// Why the reported weights cannot be those of the case model, if so.
+std::optional<std::string> misfit(const Observation& observed, const Weights& initial) {
+  for (size_t rank = 0; rank < observed.ranks.size(); ++rank) {
+    for (const StepObservation& step : observed.ranks[rank]) {
+      for (const auto& [name, values] : step.weights) {
+        if (!initial.contains(name) || initial.at(name).size() != values.size()) {
+          return fmt::format("rank {} reported {} values for '{}', which is no parameter of that size", rank,
+                             values.size(), name);
+        }
+      }
+      for (const auto& [name, values] : initial) {
+        if (!step.weights.contains(name)) return fmt::format("rank {} reported a model without '{}'", rank, name);
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Trial run_trial(Subject& subject, Oracle& oracle, const Case& c, const RunOptions& options) try {
+  throw_if_interrupted();
+  Trial trial{.c = c, .initial = oracle.initial_weights(c)};
+  Expectation expectation(c, subject.declaration(), oracle);
+  // The first step's answer does not depend on the subject, so it is worked out meanwhile.
+  auto first = std::async(std::launch::async,
+                          [&, initial = trial.initial] { return expectation.next(c.steps.front(), initial); });
+  trial.observed = subject.run(c, trial.initial, options);
+  const bool may_refuse =
+      (c.pipeline && c.pipeline->is_probe()) || (has_empty_step(c) && !subject.declaration().empty_step);
+  if (trial.observed.status == Observation::Status::kFailed && trial.observed.refused && may_refuse) {
+    trial.observed = {.status = Observation::Status::kUnsupported,
+                      .message = "every rank refused: " + trial.observed.message};
+  }
+  if (trial.observed.status != Observation::Status::kCompleted) return trial;
+  join_stages(c, trial.observed);
+  if (const auto reason = misfit(trial.observed, trial.initial)) {
+    trial.observed = {.status = Observation::Status::kError, .message = *reason};
+    return trial;
+  }
+
+  std::optional<Weights> before = trial.initial;
+  for (size_t step = 0; step < c.steps.size() && before; ++step) {
+    std::optional<Expected> expected = step == 0 ? first.get() : expectation.next(c.steps[step], *before);
+    if (!expected) break;
+    trial.expected.push_back(std::move(*expected));
+    before = weights_after(c, trial.observed, step);
+  }
+  return trial;
+} catch (const OracleError& error) {
+  return {.c = c, .observed = {.status = Observation::Status::kError, .message = error.what()}};
+}
+
+}  // namespace isoloss::conformance

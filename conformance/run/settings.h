@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "isoloss/conformance/oracle/model_oracle.h"
+#include "isoloss/reports/report.h"
+
+namespace isoloss::conformance {
+
+struct Settings {
+  std::vector<std::string> suites;      // all of them if empty
+  std::vector<std::string> properties;  // shell patterns; all of them if empty
+  uint64_t seed = 1;
+  std::optional<int> cases;
+  Seconds timeout{60};
+  std::optional<int> max_world;
+  std::optional<Reduction> reduction;
+  std::optional<CustomModel> model;
+  Seconds shrink_time{5};  // for each failure
+  bool diagnose = true;
+  std::function<void(const reports::Result&)> on_finding;  // called as soon as one is confirmed
+};
+
+}  // namespace isoloss::conformance

@@ -1,0 +1,59 @@
+#include "isoloss/conformance/run/training_checker.h"
+
+#include <algorithm>
+
+#include "isoloss/conformance/diagnosis/diagnose.h"
+#include "isoloss/conformance/judge/judges.h"
+
+namespace isoloss::conformance {
+namespace {
+
+bool is_about_a_value(const Judgement& judgement) {
+  return judgement.aspect == Aspect::kLoss || judgement.aspect == Aspect::kUpdate || judgement.aspect == Aspect::kValue;
+}
+
+ReproFacts facts_of(const Trial& trial, const Judgement& judgement, Seconds timeout) {
+  // A script's ranks also spend seconds on imports. Nobody wants to wait a minute for a hang that is known to come.
+  const bool hung = trial.observed.status == Observation::Status::kHung;
+  ReproFacts failure{.quantity = judgement.quantity(),
+                  .step = judgement.step,
+                  .rank = judgement.rank,
+                  .values = judgement.values,
+                  .tolerance = judgement.tolerance,
+                  .seconds = hung ? std::min(timeout.count(), 20.0) + 15 : timeout.count() + 60};
+  for (int step = 0; step < std::ssize(trial.c.steps); ++step) {
+    if (!trial.c.evaluate && !overflows(trial.c, trial.c.steps[step])) failure.applied.push_back(step);
+  }
+  return failure;
+}
+
+}  // namespace
+
+Judgement TrainingChecker::judge(const Property& property, const Trial& trial) {
+  return conformance::judge(property, trial);
+}
+
+std::optional<std::string> TrainingChecker::difference_behind(const Judgement& failure) {
+  if (!is_about_a_value(failure) || !trials_.differences().account_for(failure)) return std::nullopt;
+  return trials_.differences().message();
+}
+
+bool TrainingChecker::may_shrink(const Property& property, const Case& first, const Case& smaller) const {
+  // Uneven counts would turn any failure of such a subject into the one that is known.
+  if (declaration().averages_means && !has_uneven_counts(first) && has_uneven_counts(smaller)) return false;
+  return property.scenario.accepts(declaration(), smaller);
+}
+
+reports::Diagnosis TrainingChecker::diagnose(const Property& property, const Trial& trial, const Judgement& judgement) {
+  return conformance::diagnose({trials_, property, trial, judgement});
+}
+
+const Trial& TrainingChecker::measuring_trial(const Property& property, int index) {
+  return trials_.run(draw_from(property.scenario, declaration(), /*seed=*/0, index).c);
+}
+
+std::string TrainingChecker::script(const Trial& trial, const Judgement& judgement) {
+  return runner_.subject().script(trial.c, facts_of(trial, judgement, limit().full())).value_or("");
+}
+
+}  // namespace isoloss::conformance
