@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from isoloss.errors import SetupError, Unsupported
-from isoloss.models import hugging_face, oracle, prepared
+from isoloss.models import hugging_face, prepared
+from isoloss.worker import oracle
 
 QUICK = ("--cases", 1, "--shrink-time", 0, "--max-world", 2)
 EQUAL = ("--property", "accumulation/equal-tokens-*")

@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
+from isoloss import objectives
 from isoloss.declaration import DTYPES, FEATURES, LOSSES
-from isoloss.repro import losses as objectives
 
 EVERYTHING = {
     "dtypes": DTYPES,
@@ -39,7 +39,7 @@ class Loop:
         return self.case.windows()
 
     def counts(self, batch):
-        return objectives.counts(self.case, batch)
+        return {term: int(count) for term, count in objectives.named(self.case.objective).counts(batch).items()}
 
     def divisors(self, window, term):
         """What each micro-batch's summed loss is divided by. Ranks' results are then added up."""
@@ -55,7 +55,7 @@ class Loop:
             self.case.report_forward(output)
             return output
 
-        return objectives.loss_sums(self.case, forward, batch, self.loss_dtype)
+        return objectives.named(self.case.objective).loss_sums(forward, batch, self.loss_dtype)
 
     def backward(self, shares):
         """Gives the micro-batch's share of the loss, as the ranks' average counts it."""

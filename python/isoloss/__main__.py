@@ -1,6 +1,5 @@
 """The `isoloss` command: tells the compiled program where this Python and this package are, and becomes it."""
 
-import importlib
 import os
 import signal
 import sys
@@ -27,8 +26,9 @@ def main() -> int:
     }
     command = [str(program), *sys.argv[1:]]
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        status: int = importlib.import_module("isoloss.cluster.launch").main(command, environment)
-        return status
+        from isoloss.process import torchrun
+
+        return torchrun.main(command, environment)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that.
     try:
         os.execve(program, command, environment)

@@ -11,11 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from isoloss import objectives, outputs, weights
+from isoloss import outputs, weights
 from isoloss.declaration import Declaration
 from isoloss.errors import SetupError, Unsupported
 from isoloss.model import CaseModel, Config
 from isoloss.models import prepared
+from isoloss.objectives import means as right_means
 from isoloss.stages import Pipeline
 
 Sample = dict[str, list[Any]]
@@ -80,7 +81,7 @@ class Case:
 
         plan = self._case["pipeline"] or _ONE_STAGE | {"schedule": declaration.schedules[0]}
         replicas = len(self._steps[0])
-        self.pipeline = Pipeline(*divmod(rank, replicas), replicas, **plan, _count_forward=self._count_forward)
+        self.pipeline = Pipeline(rank, replicas, **plan, _count_forward=self._count_forward)
 
     def model(self) -> nn.Module:
         """A new model with the case's initial weights."""
@@ -150,11 +151,11 @@ class Case:
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         """What each term's mean divides by in this micro-batch."""
-        return objectives.counts(batch)
+        return right_means.counts(batch)
 
     def losses(self, output: Any, batch: Batch) -> dict[str, Tensor]:
         """Each term's fp32 mean over this micro-batch, for the causal-LM and the two-headed objective."""
-        return objectives.losses(output, batch)
+        return right_means.losses(output, batch)
 
     def total(self, means: Mapping[str, Tensor]) -> Tensor:
         """The weighted sum of the terms."""

@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
+from isoloss import objectives
+
 Loop = Callable[..., object]
 LoopT = TypeVar("LoopT", bound=Loop)
 
 DTYPES = ("fp32", "bf16", "fp16")
-LOSSES = ("causal-lm", "log-probs", "reward", "ppo-actor", "ppo-critic", "advantages")
+LOSSES = tuple(name for name in objectives.NAMES if name != "two-heads")  # which is declared as a feature
 SCHEDULES = ("gpipe", "1f1b")
 FEATURES = (
     "output-forms",

@@ -1,4 +1,4 @@
-"""The exceptions by which a subject gives an outcome other than `fail`."""
+"""The exceptions that give a subject an outcome other than `fail`."""
 
 
 class Unsupported(Exception):
@@ -11,3 +11,11 @@ class SetupError(Exception):
 
 class UsageError(Exception):
     """The command line is wrong. The message is one line, and names the cause and the remedy."""
+
+
+class LoadError(Exception):
+    """A subject cannot be loaded. The status is "usage" if the command line is wrong, and otherwise "error"."""
+
+    def __init__(self, status: str, message: str, details: str = "") -> None:
+        super().__init__(message)
+        self.status, self.message, self.details = status, message, details

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from isoloss.objectives import causal_lm_loss
+from isoloss.objectives.means import causal_lm_loss
 
 NORM_EPSILON = 1e-6
 

@@ -100,8 +100,7 @@ class Stage(nn.Module):
 class Pipeline:
     """How a case is spread over stages. docs/your-pipeline.md describes each member."""
 
-    stage: int
-    replica: int
+    rank: int
     replicas: int
     cuts: list[int]
     schedule: str
@@ -115,6 +114,14 @@ class Pipeline:
     @property
     def stages(self) -> int:
         return len(self.cuts) + 1
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.replicas
+
+    @property
+    def replica(self) -> int:
+        return self.rank % self.replicas
 
     def rank_of(self, stage: int, replica: int | None = None) -> int:
         return stage * self.replicas + (self.replica if replica is None else replica)

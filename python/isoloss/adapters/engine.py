@@ -8,24 +8,24 @@ import torch
 import torch.distributed as dist
 
 import isoloss
-from isoloss.declaration import DTYPES, FEATURES, LOSSES, SCHEDULES
+from isoloss.declaration import DTYPES, FEATURES, SCHEDULES
 from isoloss.native import native_file
 
 torch.ops.load_library(str(native_file("libisoloss_engine_worker.so")))
 
 
 @functools.cache
-def groups(stages: int, replicas: int) -> tuple[str, ...]:
-    """The names of this rank's group along the replicas and of its group along the stages."""
-    grid = torch.arange(stages * replicas).view(stages, replicas)
-    own: list[Any] = [dist.new_subgroups_by_enumeration(ranks.tolist())[0] for ranks in (grid, grid.T)]
+def groups(grid: tuple[tuple[int, ...], ...]) -> tuple[str, ...]:
+    """The names of this rank's group along the replicas and of its group along the stages. The grid has a row a stage."""
+    along = ([list(ranks) for ranks in lines] for lines in (grid, zip(*grid, strict=True)))
+    own: list[Any] = [dist.new_subgroups_by_enumeration(lines)[0] for lines in along]
     return tuple(group.group_name for group in own)
 
 
 @isoloss.subject(
     variant="distributed",
     dtypes=DTYPES,
-    losses=LOSSES,
+    losses="causal-lm log-probs reward ppo-actor ppo-critic advantages",
     features=FEATURES,
     stages=4,
     schedules=SCHEDULES,
@@ -33,6 +33,7 @@ def groups(stages: int, replicas: int) -> tuple[str, ...]:
     cases=3,
 )
 def train(case: isoloss.Case) -> None:
-    names = groups(case.pipeline.stages, case.pipeline.replicas)
+    mesh = case.pipeline
+    names = groups(tuple(tuple(mesh.rank_of(s, r) for r in range(mesh.replicas)) for s in range(mesh.stages)))
     steps = torch.ops.isoloss_engine.run(json.dumps(case._request), *names, str(case.folder), case.device)
     case._reported.extend(json.loads(steps))

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import torch
 
-from isoloss.worker.tracebacks import one_line
+from isoloss.process.tracebacks import one_line
 
 Row = dict[str, Any]
 

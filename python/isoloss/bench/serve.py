@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from isoloss.bench.workloads import workloads
-from isoloss.worker.lifetime import die_with_parent
+from isoloss.process.lifetime import die_with_parent
 
 
 def _answer(request: dict[str, Any]) -> dict[str, Any]:

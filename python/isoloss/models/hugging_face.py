@@ -17,7 +17,7 @@ from transformers.models.auto import modeling_auto
 from isoloss.errors import SetupError, Unsupported
 from isoloss.models.building import Builder
 from isoloss.models.shrinking import shrunk
-from isoloss.worker.tracebacks import one_line
+from isoloss.process.tracebacks import one_line
 
 # Each maps a model type to a class name. A type that is in several is taken for the first.
 _KINDS = {

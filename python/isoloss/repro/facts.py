@@ -9,9 +9,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from isoloss.case import Case
+from isoloss.loaded import Subject
 from isoloss.model import Config
 from isoloss.models import building
-from isoloss.worker.loading import Subject
 
 _BY_RANK = (
     "rank",

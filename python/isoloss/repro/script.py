@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
+from isoloss import objectives
+from isoloss.loaded import Subject
 from isoloss.native import PACKAGE
 from isoloss.repro.bundling import STANDALONE, Bundle, Key, module_named
 from isoloss.repro.facts import CHECKS, NoScript, facts_of, own_model_source
 from isoloss.repro.folding import specialised
-from isoloss.worker.loading import Subject
 
 # A user's loop may come to use any of these while it is being mended.
 _PROMISED = ("model", "windows", "report", "lr", "world_size", "accumulation_steps", "dtype")
@@ -32,7 +33,7 @@ def _known(facts: dict[str, Any], module: str) -> dict[str, object]:
         known["self"] = case
     if module in _MODEL_MODULES:
         known |= {"config": case.config, "self": SimpleNamespace(skip=case.config.skip, **facts["plan"])}
-    if module == "isoloss.objectives":
+    if module == "isoloss.objectives.means":
         known["batch"] = frozenset(facts["_steps"][0][0][0][0])
     if module == "isoloss.shards":
         known["sys"] = sys
@@ -111,6 +112,8 @@ def script_for(subject: Subject, request: dict[str, Any]) -> str:
         given[Key(STANDALONE, "own_model")] = own_model_source(subject, request)
     check = Key(STANDALONE, f"check_{facts['quantity'] if facts['quantity'] in CHECKS else 'value'}")
     aliases = {Key(STANDALONE, "check"): check}
+    for name, function in objectives.named(facts["objective"])._asdict().items():
+        aliases[Key(STANDALONE, name)] = Key(function.__module__, name)
     if subject.is_adapter:
         aliases[Key(STANDALONE, "train")] = Key(subject.loop.__module__, "train")
     bundle = Bundle(lambda module, source: specialised(source, _known(facts, module), idle), given, aliases)

@@ -23,7 +23,6 @@ from isoloss import hf_model, shards, weights
 from isoloss.errors import SetupError, Unsupported
 from isoloss.model import CaseModel
 from isoloss.models import building
-from isoloss.repro import losses
 from isoloss.stages import Pipeline
 
 Reports = list[list[dict[str, Any]]]  # by rank and step
@@ -31,6 +30,8 @@ Reports = list[list[dict[str, Any]]]  # by rank and step
 # The script has other definitions of these.
 own_model: Any = transformers.AutoModel
 train: Any = importlib.import_module
+loss_sums: Any = None
+counts: Any = None
 
 
 @cache
@@ -67,8 +68,7 @@ class Case(metaclass=_Facts):
             self._values: dict[str, Any] = {}
             self._texts: dict[str, str] = {}
         if self.has_stages:
-            stage, replica = divmod(rank, self.replicas)
-            self.pipeline = Pipeline(stage, replica, self.replicas, **self.plan, _count_forward=self._count_forward)
+            self.pipeline = Pipeline(rank, self.replicas, **self.plan, _count_forward=self._count_forward)
 
     def model(self) -> nn.Module:
         if self._own_model:
@@ -131,8 +131,8 @@ def mean_loss(case: Case, model: nn.Module, samples: list[Any]) -> Any:
                 return (output.logits, *output.hidden_states) if case.config.value_head else output.logits
             return output
 
-        sums, counts = losses.loss_sums(case, forward, batch, torch.float64), losses.counts(case, batch)
-        return sum(weight * sums[term] / max(1, counts[term]) for term, weight in case.terms.items())
+        sums, divisors = loss_sums(forward, batch, torch.float64), counts(batch)
+        return sum(weight * sums[term] / max(1, divisors[term]) for term, weight in case.terms.items())
     if case.returns != "logits":
         output = model(**batch)
         return output if case.returns == "scalar" else output[0] if case.returns == "tuple" else output["loss"]

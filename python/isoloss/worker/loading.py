@@ -1,4 +1,4 @@
-"""Finds a subject by its name and imports it."""
+"""Finds a subject by its name and imports it. Listing the subjects must not import torch, so some imports wait."""
 
 import dataclasses
 import gc
@@ -15,48 +15,29 @@ from typing import Any
 from isoloss import files
 from isoloss.adapters import ADAPTERS, Adapter
 from isoloss.declaration import Declaration, Loop, declarations_of
-from isoloss.errors import UsageError
+from isoloss.errors import LoadError, UsageError
+from isoloss.loaded import Subject
 from isoloss.native import BuildMismatch
-from isoloss.worker.tracebacks import one_line, subject_traceback
+from isoloss.process.tracebacks import one_line, subject_traceback
 
 # Reported for a user's loop that imports them.
 _FRAMEWORKS = ("torch", "transformers", "accelerate", "trl", "lightning", "deepspeed")
 
 
-@dataclasses.dataclass
-class LoadError(Exception):
-    status: str  # "usage" if the command line is wrong, "error" if the environment or the file is
-    message: str
-    details: str = ""
+def description(subject: Subject) -> dict[str, Any]:
+    private = ("options", "configure", "notes")
+    variants = [
+        {key: value for key, value in vars(each).items() if key not in private}
+        | {"default_world": subject.default_world, "is_adapter": subject.is_adapter}
+        for each in subject.variants.values()
+    ]
+    notes = dict.fromkeys(note for each in subject.variants.values() for note in each.notes)
+    described = {"versions": subject.versions, "notes": list(notes), "variants": variants}
+    if not subject.is_loss:
+        return described
+    from isoloss.losses import subject as losses
 
-
-@dataclasses.dataclass(frozen=True)
-class Subject:
-    name: str
-    entry_point: str | None  # MODULE:FUNCTION, for a subject that another package adds
-    loop: Loop
-    variants: dict[str, Declaration]
-    versions: dict[str, str]
-    is_adapter: bool
-    models: dict[str, Any] | None  # where the user's own models are, under --model
-    device: str = "cpu"
-    is_loss: bool = False  # `loop` is a loss function
-    default_world: int | None = None
-
-    def description(self) -> dict[str, Any]:
-        private = ("options", "configure", "notes")
-        variants = [
-            {key: value for key, value in vars(each).items() if key not in private}
-            | {"default_world": self.default_world, "is_adapter": self.is_adapter}
-            for each in self.variants.values()
-        ]
-        notes = dict.fromkeys(note for each in self.variants.values() for note in each.notes)
-        of_loss = _losses().description(self.name, self.loop) if self.is_loss else {}
-        return {"versions": self.versions, "notes": list(notes), "variants": variants, **of_loss}
-
-
-def _losses() -> Any:
-    return importlib.import_module("isoloss.losses.subject")
+    return described | losses.description(subject.name, subject.loop)
 
 
 def _versions(packages: Iterable[str]) -> dict[str, str]:
@@ -138,7 +119,9 @@ def _adapter_of_class(found: type, name: str, options: dict[str, Any]) -> Adapte
 def _find(name: str, options: dict[str, Any]) -> tuple[Loop, Adapter | None]:
     adapter = ADAPTERS.get(name)
     if name == "oracle":
-        return importlib.import_module("isoloss.models.oracle").answer, None
+        from isoloss.worker import oracle
+
+        return oracle.answer, None
     if adapter is None:
         _require(["torch"])
         found = files.load(name) if ":" in name else _plugins()[name].load()
@@ -165,11 +148,12 @@ def _configured(declaration: Declaration, options: dict[str, Any]) -> Declaratio
 
 def _import_loss(name: str) -> Subject:
     _require(["torch"])
+    from isoloss.losses import subject as losses
+
     try:
-        function = _losses().find(name)
+        function = losses.find(name)
     except BuildMismatch as error:
         raise LoadError("error", str(error)) from None
-    importlib.import_module("isoloss.worker.rank")
     versions = _versions(each for each in _FRAMEWORKS if each in sys.modules)
     return Subject(name, None, function, {"": Declaration()}, versions, is_adapter=False, models=None, is_loss=True)
 
@@ -189,10 +173,10 @@ def _import(request: dict[str, Any]) -> Subject:
 
     if any(declaration.model == "hf" for declaration in variants.values()):
         _require(["transformers"])
-        importlib.import_module("isoloss.hf_model")
-    importlib.import_module("isoloss.worker.rank")
+        import isoloss.hf_model  # noqa: F401
     if name != "engine":
-        importlib.import_module("torch._dynamo")  # Every rank's first optimizer would spend seconds on this.
+        # Every rank's first optimizer would spend seconds on this.
+        import torch._dynamo  # noqa: F401
     packages = ("torch", *adapter.packages) if adapter else [each for each in _FRAMEWORKS if each in sys.modules]
     versions = _versions(packages) | ({} if adapter or ":" in name else _plugin_version(name))
     entry_point = _plugins()[name].value if ":" not in name and name in _plugins() else None
@@ -202,8 +186,10 @@ def _import(request: dict[str, Any]) -> Subject:
 
 
 def _on_gpus(subject: Subject, max_world: int, is_local: bool) -> Subject:
+    import torch
+
     # This counts through NVML. Starting CUDA here would make it unusable in the forked ranks.
-    gpus = importlib.import_module("torch.cuda").device_count()
+    gpus = torch.cuda.device_count()
     if gpus == 0:
         raise LoadError("error", "--device cuda: torch sees no GPU; leave the flag out to check on the CPU")
     if not is_local:
@@ -242,3 +228,19 @@ def load(request: dict[str, Any], is_local: bool) -> Subject:
         # Frameworks collect garbage often, and each time would walk every object that they have imported.
         gc.freeze()
         gc.enable()
+
+
+def across_machines(subject: Subject, nodes: list[int]) -> Subject:
+    """The subject as it can run on a launcher's ranks, of which `nodes` gives each one's node."""
+    size = len(nodes)
+    variants = {
+        name: dataclasses.replace(
+            each,
+            max_world=min(size, each.max_world or size),
+            features=tuple(feature for feature in each.features if feature != "resume"),
+            lacks=each.lacks | {"resume": "ranks on several machines share no folder for a checkpoint"},
+            notes=(*each.notes, f"The ranks are torchrun's: {size}, on {len(set(nodes))} nodes."),
+        )
+        for name, each in subject.variants.items()
+    }
+    return dataclasses.replace(subject, variants=variants, default_world=size)

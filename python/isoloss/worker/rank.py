@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import faulthandler
 import functools
-import importlib
 import os
 import random
 import sys
@@ -18,14 +17,17 @@ import torch
 import torch.distributed as dist
 
 from isoloss.case import Case
-from isoloss.cluster.board import Cluster
 from isoloss.errors import SetupError, Unsupported
+from isoloss.loaded import Subject
+from isoloss.losses import subject as losses
+from isoloss.models import prepared
 from isoloss.native import PACKAGE
-from isoloss.worker.lifetime import die_with_parent
-from isoloss.worker.loading import Subject
-from isoloss.worker.seat import Seat
-from isoloss.worker.stalls import STACK_SIGNAL, stack_file
-from isoloss.worker.tracebacks import one_line, subject_traceback
+from isoloss.process.cluster import Cluster
+from isoloss.process.group import Job
+from isoloss.process.lifetime import die_with_parent
+from isoloss.process.place import RankPlace
+from isoloss.process.stalls import STACK_SIGNAL, stack_file
+from isoloss.process.tracebacks import one_line, subject_traceback
 
 # Some frameworks leak groups, with their sockets and threads, in every case.
 _MOST_DESCRIPTORS = 400
@@ -33,9 +35,9 @@ _MOST_THREADS = 48
 _MOST_CASES = 1000
 
 
-def _join(seat: Seat, folder: Path, device: str) -> str:
+def _join(place: RankPlace, folder: Path, device: str) -> str:
     """Returns this rank's device."""
-    rank, world_size = seat.rank, seat.world_size
+    rank, world_size = place.rank, place.world_size
     die_with_parent()
     # With more ranks than cores, Gloo's polling thread would preempt the holder of a lock and then spin on that lock.
     with contextlib.suppress(OSError):
@@ -44,20 +46,20 @@ def _join(seat: Seat, folder: Path, device: str) -> str:
     faulthandler.register(STACK_SIGNAL, os.open(stack_file(folder, rank), os.O_WRONLY | os.O_CREAT), all_threads=False)
     os.environ.update(
         RANK=str(rank),
-        LOCAL_RANK=str(seat.local_rank),
+        LOCAL_RANK=str(place.local_rank),
         WORLD_SIZE=str(world_size),
-        LOCAL_WORLD_SIZE=str(seat.local_world_size),
+        LOCAL_WORLD_SIZE=str(place.local_world_size),
         # Frameworks look for these, though nothing listens there: the group is ready before they start.
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT="0",
     )
     torch.set_num_threads(1)
     if device == "cuda":
-        torch.cuda.set_device(seat.local_rank)
+        torch.cuda.set_device(place.local_rank)
         # TF32 has fewer digits than the fp32 that the tolerances assume.
         torch.backends.cudnn.allow_tf32 = False
     cluster = Cluster.from_environment()
-    meeting = {"store": cluster.store(f"{seat.meeting}/")} if cluster else {"init_method": f"file://{folder}/store"}
+    meeting = {"store": cluster.store(f"{place.meeting}/")} if cluster else {"init_method": f"file://{folder}/store"}
     dist.init_process_group(
         "nccl" if device == "cuda" else "gloo",
         rank=rank,
@@ -65,7 +67,7 @@ def _join(seat: Seat, folder: Path, device: str) -> str:
         timeout=datetime.timedelta(days=30),
         **meeting,
     )
-    return f"cuda:{seat.local_rank}" if device == "cuda" else "cpu"
+    return f"cuda:{place.local_rank}" if device == "cuda" else "cpu"
 
 
 def _is_setup_problem(error: BaseException) -> bool:
@@ -80,9 +82,7 @@ def _is_setup_problem(error: BaseException) -> bool:
 def _steps(subject: Subject, request: dict[str, Any], rank: int, folder: Path, device: str) -> Callable[[], Any]:
     """What runs the subject and gives its steps."""
     if subject.is_loss:
-        return functools.partial(
-            importlib.import_module("isoloss.losses.subject").run, subject.loop, request, rank, device
-        )
+        return functools.partial(losses.run, subject.loop, request, rank, device)
     case = Case(
         request | {"models": subject.models}, subject.variants[request["variant"]], rank, folder / "case", device
     )
@@ -106,12 +106,12 @@ def _run(subject: Subject, steps: Callable[[], Any]) -> dict[str, Any]:
         return {"status": "error", "message": message, "details": "" if says_it_all else details}
 
 
-def main(subject: Subject, seat: Seat, folder: Path, supervisor: Connection) -> None:
+def _main(subject: Subject, place: RankPlace, folder: Path, supervisor: Connection) -> None:
     inherited = set(sys.modules)
-    device = _join(seat, folder, subject.device)
+    device = _join(place, folder, subject.device)
     supervisor.send({"status": "ok"})
     for number in range(1, _MOST_CASES + 1):
-        reply = _run(subject, _steps(subject, supervisor.recv(), seat.rank, folder, device))
+        reply = _run(subject, _steps(subject, supervisor.recv(), place.rank, folder, device))
         is_leaking = len(os.listdir("/proc/self/fd")) > _MOST_DESCRIPTORS
         is_leaking |= len(os.listdir("/proc/self/task")) > _MOST_THREADS
         reply["spent"] = number == _MOST_CASES or is_leaking or not dist.is_initialized()
@@ -119,3 +119,11 @@ def main(subject: Subject, seat: Seat, folder: Path, supervisor: Connection) -> 
         sys.stdout.flush()
         supervisor.send(reply)
     supervisor.recv()  # Leaving now would break the other ranks' last collective.
+
+
+def job_of(subject: Subject) -> Job:
+    def import_model_class() -> None:
+        if subject.models and (model := prepared.find(subject.models)):
+            model.builder()
+
+    return Job(functools.partial(_main, subject), subject.versions, import_model_class)

@@ -1,6 +1,5 @@
 """The worker's end of the protocol."""
 
-import importlib
 import json
 import os
 import shutil
@@ -11,10 +10,13 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from isoloss.cluster.board import Cluster, NodeLost
-from isoloss.worker import lifetime, loading
-from isoloss.worker.group import Groups, RunnerGone
-from isoloss.worker.outcome import Reply
+from isoloss.errors import LoadError
+from isoloss.loaded import Subject
+from isoloss.process import lifetime
+from isoloss.process.cluster import Cluster, NodeLost
+from isoloss.process.group import Groups, Job, RunnerGone
+from isoloss.process.outcome import Reply
+from isoloss.worker import loading
 
 PROTOCOL = 1
 
@@ -38,14 +40,15 @@ def _prepare_environment(scratch: Path, is_local: bool) -> None:
         stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
 
 
-def _repro(subject: loading.Subject, request: Reply) -> Reply:
+def _repro(subject: Subject, request: Reply) -> Reply:
+    from isoloss.losses import subject as losses
+    from isoloss.repro import facts, script
+
     if subject.is_loss:
-        text = importlib.import_module("isoloss.losses.subject").script(subject.name, subject.device, request)
-        return {"status": "ok", "script": text}
-    script = importlib.import_module("isoloss.repro.script")
+        return {"status": "ok", "script": losses.script(subject.name, subject.device, request)}
     try:
         return {"status": "ok", "script": script.script_for(subject, request)}
-    except script.NoScript as reason:
+    except facts.NoScript as reason:
         return {"status": "unsupported", "message": str(reason)}
     except Exception as error:  # The finding stands, with a script that calls `isoloss replay`.
         traceback.print_exc()
@@ -59,6 +62,7 @@ class _Worker:
         self.scratch = Path(os.environ.pop("ISOLOSS_SCRATCH"))
         self.cluster = Cluster.from_environment()
         self.groups: Any = None
+        self.subject: Subject
 
     def leave(self) -> None:
         """A runner that is alive ends its workers itself, so this one has been killed and nobody else will tidy up."""
@@ -66,34 +70,39 @@ class _Worker:
         shutil.rmtree(self.scratch, ignore_errors=True)
         os.killpg(os.getpid(), signal.SIGKILL)
 
-    def load(self, request: Reply) -> loading.Subject:
+    def load(self, request: Reply) -> Job:
         with lifetime.watching(self.runner, self.leave):
-            return loading.load(request, is_local=self.cluster is None)
+            subject = loading.load(request, is_local=self.cluster is None)
+            from isoloss.worker import rank
+
+        self.subject = loading.across_machines(subject, self.cluster.nodes) if self.cluster else subject
+        return rank.job_of(self.subject)
 
     def answer(self, request: Reply) -> Reply:
         if request["protocol"] != PROTOCOL:
-            raise loading.LoadError("error", f"the runner speaks protocol {request['protocol']}, not {PROTOCOL}")
+            raise LoadError("error", f"the runner speaks protocol {request['protocol']}, not {PROTOCOL}")
         if request["op"] == "list":
             return {"status": "ok", "subjects": loading.catalogue()}
         if request["op"] == "repro":
-            return _repro(self.groups.subject, request)
+            return _repro(self.subject, request)
         if request["op"] == "run":
             reply: Reply = self.groups.run(request)
             return reply
         if self.cluster is None:
             self.groups = Groups(self.load(request), self.scratch, self.runner)
         else:
-            across = importlib.import_module("isoloss.cluster.groups")
+            from isoloss.process import cluster_groups
+
             if request["op"] == "follow":
-                across.follow(self.cluster, request["session"], self.scratch, self.runner, self.load)
-            self.groups = across.ClusterGroups(self.cluster, request, self.scratch, self.runner, self.load)
-        return {"status": "ok", **self.groups.subject.description()}
+                cluster_groups.follow(self.cluster, request["session"], self.scratch, self.runner, self.load)
+            self.groups = cluster_groups.ClusterGroups(self.cluster, request, self.scratch, self.runner, self.load)
+        return {"status": "ok", **loading.description(self.subject)}
 
     def answer_all(self) -> None:
         for line in self.runner.makefile("rb"):
             try:
                 reply = self.answer(json.loads(line))
-            except loading.LoadError as error:
+            except LoadError as error:
                 reply = {"status": error.status, "message": error.message, "details": error.details}
             except NodeLost as error:
                 reply = {"status": "lost", "message": str(error)}

@@ -17,20 +17,20 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from isoloss.cluster.board import VARIABLE, Board, Cluster, NodeLost
 from isoloss.native import PACKAGE
-from isoloss.worker.lifetime import die_with_parent
+from isoloss.process.cluster import VARIABLE, Cluster, MessageStore, NodeLost
+from isoloss.process.lifetime import die_with_parent
 
 _TICK_SECONDS = 0.2
 
 
-def _new_sessions(board: Board, started: int) -> Iterator[int]:
-    while board.has(f"session/{started + 1}"):
+def _new_sessions(messages: MessageStore, started: int) -> Iterator[int]:
+    while messages.has(f"session/{started + 1}"):
         started += 1
         yield started
 
 
-def _lead(board: Board, command: list[str], environment: dict[str, str]) -> int:
+def _lead(messages: MessageStore, command: list[str], environment: dict[str, str]) -> int:
     program = subprocess.Popen(command, env=environment, preexec_fn=lambda: die_with_parent(signal.SIGTERM))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: program.send_signal(received))
@@ -38,17 +38,17 @@ def _lead(board: Board, command: list[str], environment: dict[str, str]) -> int:
     with contextlib.suppress(dist.DistError):
         leaders: dict[int, int] = {}
         while program.poll() is None:
-            board.beat()
-            leaders |= {each: board.get(f"session/{each}")["pid"] for each in _new_sessions(board, len(leaders))}
+            messages.beat()
+            leaders |= {each: messages.get(f"session/{each}")["pid"] for each in _new_sessions(messages, len(leaders))}
             for session, pid in leaders.items():
                 if pid and not Path(f"/proc/{pid}").exists():
-                    board.put(f"{session}/over", True)
+                    messages.put(f"{session}/over", True)
                     leaders[session] = 0
             time.sleep(_TICK_SECONDS)
-        board.put("status", program.returncode)
+        messages.put("status", program.returncode)
         # The store may end with this node.
         deadline = time.monotonic() + 5
-        while board.count("left") < len(board.cluster.nodes) - 1 and time.monotonic() < deadline:
+        while messages.count("left") < len(messages.cluster.nodes) - 1 and time.monotonic() < deadline:
             time.sleep(0.05)
     status = program.wait()
     return status if status >= 0 else 3
@@ -78,27 +78,27 @@ class _Follower:
             self.process.wait(3)
 
 
-def _follow(board: Board, environment: dict[str, str]) -> int:
+def _follow(messages: MessageStore, environment: dict[str, str]) -> int:
     followers: dict[int, _Follower] = {}
     started = 0
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(3))
     try:
-        while not board.has("status"):
-            board.beat()
-            board.require_alive([0])
-            for started in _new_sessions(board, started):  # noqa: B020
-                followers[started] = _Follower(started, board.get(f"session/{started}"), environment)
+        while not messages.has("status"):
+            messages.beat()
+            messages.require_alive([0])
+            for started in _new_sessions(messages, started):  # noqa: B020
+                followers[started] = _Follower(started, messages.get(f"session/{started}"), environment)
             for session, follower in list(followers.items()):
-                if board.has(f"{session}/over") or follower.process.poll() is not None:
-                    board.put(f"{session}/gone/{board.cluster.rank}", True)
+                if messages.has(f"{session}/over") or follower.process.poll() is not None:
+                    messages.put(f"{session}/gone/{messages.cluster.rank}", True)
                     followers.pop(session).end()
             time.sleep(_TICK_SECONDS)
-        status = int(board.get("status"))
-        board.count("left", 1)
+        status = int(messages.get("status"))
+        messages.count("left", 1)
         return status if status >= 0 else 3
     except (NodeLost, dist.DistError, OSError) as error:
-        print(f"isoloss: rank {board.cluster.rank} gives up: {str(error).splitlines()[0]}", file=sys.stderr)
+        print(f"isoloss: rank {messages.cluster.rank} gives up: {str(error).splitlines()[0]}", file=sys.stderr)
         return 3
     finally:
         for follower in followers.values():
@@ -114,5 +114,5 @@ def main(command: list[str], program_environment: dict[str, str]) -> int:
     nodes = [int(store.get(f"{prefix}node/{each}")) for each in range(world_size)]
     cluster = Cluster(env["MASTER_ADDR"], int(env["MASTER_PORT"]), prefix, rank, nodes)
     told = {VARIABLE: json.dumps(dataclasses.asdict(cluster))}
-    board = Board(cluster)
-    return _lead(board, command, program_environment | told) if rank == 0 else _follow(board, {**env, **told})
+    messages = MessageStore(cluster)
+    return _lead(messages, command, program_environment | told) if rank == 0 else _follow(messages, {**env, **told})

@@ -19,14 +19,14 @@ from isoloss.errors import SetupError, Unsupported, UsageError
 from isoloss.models import building, prepared, trust
 from isoloss.models.inputs import Inputs, safe_ids
 from isoloss.models.reference import Reference, take_gradient
-from isoloss.worker.tracebacks import one_line
+from isoloss.process.tracebacks import one_line
 
 _MOST_WHOLE_VALUES = 300_000
 _SAMPLED_VALUES = 100_000
 
 # Before any rank is forked, since each model that is turned down ends one.
 with contextlib.suppress(ImportError):
-    importlib.import_module("isoloss.models.hugging_face")
+    import isoloss.models.hugging_face  # noqa: F401
 
 # The prepared model in each dtype.
 _models: dict[torch.dtype, nn.Module] = {}
@@ -35,7 +35,9 @@ _models: dict[torch.dtype, nn.Module] = {}
 def _hugging_face() -> ModuleType:
     if importlib.util.find_spec("transformers") is None:
         raise SetupError(f"{sys.executable} has no transformers; run `pip install transformers` there")
-    return importlib.import_module("isoloss.models.hugging_face")
+    from isoloss.models import hugging_face
+
+    return hugging_face
 
 
 def _encoded(tensors: Mapping[str, Tensor], sample_size: int | None) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import importlib
 import json
 import os
 import time
@@ -29,12 +28,13 @@ class Cluster:
         return Cluster(**json.loads(os.environ[VARIABLE])) if VARIABLE in os.environ else None
 
     def store(self, name: str = "") -> Any:
-        dist = importlib.import_module("torch.distributed")  # Not yet, for a worker that only lists subjects.
+        import torch.distributed as dist  # Not earlier, for a worker that only lists subjects.
+
         store = dist.TCPStore(self.host, self.port, is_master=False, timeout=datetime.timedelta(seconds=60))
         return dist.PrefixStore(self.prefix + name, store)
 
 
-class Board:
+class MessageStore:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self.store = cluster.store()

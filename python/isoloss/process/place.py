@@ -4,7 +4,7 @@ import dataclasses
 
 
 @dataclasses.dataclass(frozen=True)
-class Seat:
+class RankPlace:
     rank: int
     world_size: int
     local_rank: int
@@ -13,5 +13,5 @@ class Seat:
     meeting: str | None = None
 
 
-def local_seats(world_size: int) -> list[Seat]:
-    return [Seat(rank, world_size, rank, world_size) for rank in range(world_size)]
+def local_places(world_size: int) -> list[RankPlace]:
+    return [RankPlace(rank, world_size, rank, world_size) for rank in range(world_size)]

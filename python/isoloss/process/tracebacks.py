@@ -3,7 +3,8 @@
 import traceback
 from pathlib import Path
 
-_WORKER = str(Path(__file__).parent)
+# Frames in these folders are the harness's, and say nothing about a subject.
+OWN_FOLDERS = tuple(str(Path(__file__).parents[1] / name) for name in ("process", "worker"))
 _LONGEST = 8000
 
 
@@ -21,6 +22,6 @@ def one_line(error: BaseException) -> str:
 def subject_traceback(error: BaseException) -> str:
     """The traceback from the subject's first frame on."""
     frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_WORKER):
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(OWN_FOLDERS):
         frames = frames.tb_next
     return clipped("".join(traceback.format_exception(type(error), error, frames)))

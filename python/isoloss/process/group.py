@@ -1,6 +1,7 @@
 """Forks a group of ranks for each world size, and watches over each case."""
 
 import contextlib
+import dataclasses
 import gc
 import importlib
 import multiprocessing
@@ -12,14 +13,13 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-from isoloss.worker import lifetime, stalls
-from isoloss.worker.loading import Subject
-from isoloss.worker.outcome import Reply, outcome
-from isoloss.worker.seat import Seat, local_seats
+from isoloss.process import lifetime, stalls
+from isoloss.process.outcome import Reply, outcome
+from isoloss.process.place import RankPlace, local_places
 
 START_SECONDS = 60.0
 _POLL_SECONDS = 0.05
@@ -36,22 +36,32 @@ class RunnerGone(Exception):
     pass
 
 
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What the ranks do."""
+
+    main: Callable[[RankPlace, Path, Connection], None]  # gets the group's folder, and the pipe for cases and replies
+    packages: Collection[str]  # whose modules are worth importing before a fork
+    before_fork: Callable[[], object]
+
+
 class Group:
     """The ranks of a group that lie on this machine, numbered from 0."""
 
-    def __init__(self, subject: Subject, seats: list[Seat], scratch: Path, runner: socket.socket) -> None:
+    def __init__(self, job: Job, places: list[RankPlace], scratch: Path, runner: socket.socket) -> None:
         self.folder = Path(tempfile.mkdtemp(dir=scratch))
         self.runner = runner
         self.pids: list[int] = []
         self.pipes: list[Connection] = []
-        self.seats = seats
-        for seat in seats:
+        self.places = places
+        job.before_fork()
+        for place in places:
             ours, theirs = multiprocessing.Pipe()
             pid = os.fork()
             if pid == 0:
                 try:
                     os.close(runner.fileno())
-                    importlib.import_module("isoloss.worker.rank").main(subject, seat, self.folder, theirs)
+                    job.main(place, self.folder, theirs)
                 except BaseException:
                     traceback.print_exc()
                 finally:
@@ -80,7 +90,7 @@ class Group:
         return self.collect(request["timeout"], has_failed_elsewhere)
 
     def stack(self, rank: int) -> list[str]:
-        return stalls.stack(self.pids[rank], self.folder, self.seats[rank].rank)
+        return stalls.stack(self.pids[rank], self.folder, self.places[rank].rank)
 
     def _death(self, rank: int) -> Reply | None:
         # The rank is left unreaped, so that close() cannot kill a stranger with the same id.
@@ -129,10 +139,10 @@ class Group:
         return replies, False
 
 
-def preload(subject: Subject, modules: list[str]) -> None:
+def preload(job: Job, modules: list[str]) -> None:
     """Frameworks import much of themselves on first use. Doing that here saves every later rank the seconds."""
     for name in modules:
-        if name.partition(".")[0] in subject.versions and name not in sys.modules:
+        if name.partition(".")[0] in job.packages and name not in sys.modules:
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
     if modules:
@@ -142,8 +152,8 @@ def preload(subject: Subject, modules: list[str]) -> None:
 class Groups:
     """The live groups of one variant, by world size. Variants share none, since frameworks keep global state."""
 
-    def __init__(self, subject: Subject, scratch: Path, runner: socket.socket) -> None:
-        self.subject = subject
+    def __init__(self, job: Job, scratch: Path, runner: socket.socket) -> None:
+        self.job = job
         self.scratch = scratch
         self.runner = runner
         self.variant = ""
@@ -166,15 +176,11 @@ class Groups:
             self.groups[world_size] = group
         else:
             group.close()
-        preload(self.subject, replies.get(0, {}).get("imported", []))
+        preload(self.job, replies.get(0, {}).get("imported", []))
         return result
 
     def _start(self, world_size: int) -> Group | None:
-        if self.subject.models and (
-            model := importlib.import_module("isoloss.models.prepared").find(self.subject.models)
-        ):
-            model.builder()  # Its class is imported here once, and not in each rank.
-        group = Group(self.subject, local_seats(world_size), self.scratch, self.runner)
+        group = Group(self.job, local_places(world_size), self.scratch, self.runner)
         replies, _ = group.collect(START_SECONDS)
         if [reply["status"] for reply in replies.values()] == ["ok"] * world_size:
             return group

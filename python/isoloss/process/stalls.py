@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from isoloss.process.tracebacks import OWN_FOLDERS
+
 STACK_SIGNAL = signal.SIGUSR2
 
 _COMMUNICATION = re.compile(r'File "[^"]*/torch/(distributed|autograd|nn/parallel)/')
@@ -36,7 +38,7 @@ def stack(pid: int, folder: Path, rank: int) -> list[str]:
         time.sleep(0.005)
         text = file.read_bytes()[start:].decode(errors="replace")
     frames = [line for line in text.splitlines() if line.startswith("  File ")]
-    return [frame for frame in frames if str(Path(__file__).parent) not in frame]
+    return [frame for frame in frames if not any(folder in frame for folder in OWN_FOLDERS)]
 
 
 def is_communicating(frames: list[str]) -> bool:

@@ -13,11 +13,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from isoloss.cluster.board import Board, Cluster, NodeLost
-from isoloss.worker import loading
-from isoloss.worker.group import START_SECONDS, Group, RunnerGone, preload
-from isoloss.worker.outcome import Reply, outcome
-from isoloss.worker.seat import Seat
+from isoloss.errors import LoadError
+from isoloss.process.cluster import Cluster, MessageStore, NodeLost
+from isoloss.process.group import START_SECONDS, Group, Job, RunnerGone, preload
+from isoloss.process.outcome import Reply, outcome
+from isoloss.process.place import RankPlace
 
 _MOST_GROUPS = 6
 
@@ -26,21 +26,21 @@ class _Session:
     """One worker's part in the checking of one subject."""
 
     def __init__(self, cluster: Cluster, number: int | None, scratch: Path, runner: socket.socket) -> None:
-        self.board = Board(cluster)
-        self.number = number or self.board.count("sessions", 1)
+        self.messages = MessageStore(cluster)
+        self.number = number or self.messages.count("sessions", 1)
         self.scratch = scratch
         self.runner = runner
         self.groups: dict[str, Group] = {}
 
     def wait_for(self, key: str, meanwhile: Callable[[], object] = lambda: None) -> Any:
         pause = 0.001
-        while not self.board.has(f"{self.number}/{key}"):
+        while not self.messages.has(f"{self.number}/{key}"):
             meanwhile()
             if select.select([self.runner], [], [], pause := min(0.05, 1.5 * pause))[0]:
                 raise RunnerGone
-        return self.board.take(f"{self.number}/{key}")
+        return self.messages.take(f"{self.number}/{key}")
 
-    def obey(self, subject: loading.Subject, order: Reply, meanwhile: Callable[[], object] = lambda: None) -> Reply:
+    def obey(self, job: Job, order: Reply, meanwhile: Callable[[], object] = lambda: None) -> Reply:
         """Starts this worker's rank of a group, runs a case on it, or ends it."""
         name = order["group"]
         if order["do"] == "close":
@@ -49,90 +49,76 @@ class _Session:
 
         def has_failed_elsewhere() -> bool:
             meanwhile()
-            return self.board.has(f"{name}/failed")
+            return self.messages.has(f"{name}/failed")
 
         if order["do"] == "start":
-            self.groups[name] = Group(subject, [Seat(**order["seat"])], self.scratch, self.runner)
+            self.groups[name] = Group(job, [RankPlace(**order["place"])], self.scratch, self.runner)
             replies, _ = self.groups[name].collect(START_SECONDS, has_failed_elsewhere)
         else:
             replies, _ = self.groups[name].run(order["request"], has_failed_elsewhere)
         if not replies:
             return {"stack": self.groups[name].stack(0)}
         if replies[0]["status"] != "ok":
-            self.board.put(f"{name}/failed", True)
-        preload(subject, replies[0].pop("imported", []))
+            self.messages.put(f"{name}/failed", True)
+        preload(job, replies[0].pop("imported", []))
         return {"reply": replies[0]}
 
 
-def follow(cluster: Cluster, number: int, scratch: Path, runner: socket.socket, load: Callable[[Reply], Any]) -> None:
+def follow(cluster: Cluster, number: int, scratch: Path, runner: socket.socket, load: Callable[[Reply], Job]) -> None:
     session = _Session(cluster, number, scratch, runner)
-    subject = None
+    job = None
     for count in range(1, sys.maxsize):
         order = session.wait_for(f"to/{cluster.rank}/{count}")
         answer: Reply = {}
         try:
             if order["do"] == "load":
-                subject = load(order["request"])
+                job = load(order["request"])
             else:
-                assert subject is not None
-                answer = session.obey(subject, order)
-        except loading.LoadError as error:
+                assert job is not None
+                answer = session.obey(job, order)
+        except LoadError as error:
             answer = {"problem": error.message, "details": error.details}
-        session.board.put(f"{number}/from/{cluster.rank}/{count}", answer)
+        session.messages.put(f"{number}/from/{cluster.rank}/{count}", answer)
 
 
 class ClusterGroups:
     """The worker of launcher rank 0, which answers the runner."""
 
     def __init__(
-        self, cluster: Cluster, request: Reply, scratch: Path, runner: socket.socket, load: Callable[[Reply], Any]
+        self, cluster: Cluster, request: Reply, scratch: Path, runner: socket.socket, load: Callable[[Reply], Job]
     ) -> None:
         self.nodes = cluster.nodes
         size = len(self.nodes)
         if request.get("models"):
-            raise loading.LoadError("usage", "--model works on one machine; leave it out under torchrun")
+            raise LoadError("usage", "--model works on one machine; leave it out under torchrun")
         if request["max_world"] > size:
-            raise loading.LoadError("usage", f"--max-world {request['max_world']}: torchrun has started {size} ranks")
+            raise LoadError("usage", f"--max-world {request['max_world']}: torchrun has started {size} ranks")
         self.session = _Session(cluster, None, scratch, runner)
         start = {"python": sys.executable, "arguments": sys.argv[1:], "pid": os.getpid()}
-        self.session.board.put(f"session/{self.session.number}", start)
+        self.session.messages.put(f"session/{self.session.number}", start)
         self.sent: Counter[int] = Counter()
         self.live: dict[tuple[str, int], str] = {}  # each group's name, by variant and world size
         self.started = 0
 
         for rank in range(1, size):
             self._send(rank, {"do": "load", "request": request})
-        self.subject = self._across_machines(load(request))
+        self.job = load(request)
         for rank in range(1, size):
             if "problem" in (answer := self._answer_of(rank)):
                 message = f"on node {self.nodes[rank]}: {answer['problem']}"
-                raise loading.LoadError("error", message, answer["details"])
-
-    def _across_machines(self, subject: loading.Subject) -> loading.Subject:
-        size = len(self.nodes)
-        variants = {
-            name: dataclasses.replace(
-                each,
-                max_world=min(size, each.max_world or size),
-                features=tuple(feature for feature in each.features if feature != "resume"),
-                lacks=each.lacks | {"resume": "ranks on several machines share no folder for a checkpoint"},
-                notes=(*each.notes, f"The ranks are torchrun's: {size}, on {len(set(self.nodes))} nodes."),
-            )
-            for name, each in subject.variants.items()
-        }
-        return dataclasses.replace(subject, variants=variants, default_world=size)
+                raise LoadError("error", message, answer["details"])
 
     def _send(self, rank: int, order: Reply) -> None:
         self.sent[rank] += 1
-        self.session.board.put(f"{self.session.number}/to/{rank}/{self.sent[rank]}", order)
+        self.session.messages.put(f"{self.session.number}/to/{rank}/{self.sent[rank]}", order)
 
     def _require_all(self) -> None:
-        self.session.board.require_alive(list(range(1, len(self.nodes))))
+        self.session.messages.require_alive(list(range(1, len(self.nodes))))
 
     def _answer_of(self, rank: int) -> Reply:
         def require_worker() -> None:
             self._require_all()
-            if self.session.board.has(f"{self.session.number}/gone/{rank}"):
+            if self.session.messages.has(f"{self.session.number}/gone/{rank}"):
                 raise NodeLost(f"node {self.nodes[rank]} is lost: the worker of its rank {rank} has died")
 
         answer: Reply = self.session.wait_for(f"from/{rank}/{self.sent[rank]}", require_worker)
@@ -146,11 +132,13 @@ class ClusterGroups:
     def _order(self, name: str, do: str, world_size: int, request: Reply | None = None) -> list[Reply]:
         members = self._members(world_size)
         nodes = [self.nodes[member] for member in members]
-        seats = [Seat(r, world_size, nodes[:r].count(node), nodes.count(node), name) for r, node in enumerate(nodes)]
-        orders = [{"do": do, "group": name, "seat": dataclasses.asdict(seat), "request": request} for seat in seats]
+        places = [
+            RankPlace(r, world_size, nodes[:r].count(node), nodes.count(node), name) for r, node in enumerate(nodes)
+        ]
+        orders = [{"do": do, "group": name, "place": dataclasses.asdict(place), "request": request} for place in places]
         for member, order in zip(members[1:], orders[1:], strict=True):
             self._send(member, order)
-        return [self.session.obey(self.subject, orders[0], self._require_all), *map(self._answer_of, members[1:])]
+        return [self.session.obey(self.job, orders[0], self._require_all), *map(self._answer_of, members[1:])]
 
     def _run(self, request: Reply) -> Reply:
         world_size = request["case"]["world_size"]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from isoloss.worker.tracebacks import clipped
+from isoloss.process.tracebacks import clipped
 
 Reply = dict[str, Any]
 

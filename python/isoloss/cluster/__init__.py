@@ -1,1 +1,0 @@
-"""Checks across machines, under torchrun. docs/several-machines.md describes the parts."""
