@@ -26,6 +26,7 @@ isoloss_dependency(rapidcheck emil-e/rapidcheck ff6af6fc683159deb51c543b065eba14
 isoloss_dependency(nlohmann_json nlohmann/json v3.11.3)
 isoloss_dependency(CLI11 CLIUtils/CLI11 v2.4.2)
 isoloss_dependency(fmt fmtlib/fmt 10.2.1)
+isoloss_dependency(pugixml zeux/pugixml v1.14)
 isoloss_dependency(tomlplusplus marzer/tomlplusplus v3.4.0)
 if(ISOLOSS_TESTS)
   isoloss_dependency(GTest google/googletest v1.15.2)

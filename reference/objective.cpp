@@ -12,12 +12,9 @@ namespace isoloss::reference {
 
 at::Tensor sample_losses(const LossChoice& loss, const Model& model, const Weights& weights, const Batch& batch) {
   static const std::map<std::string, at::Tensor (*)(const objectives::Inputs&)> kObjectives{
-      {"advantages", objectives::advantages},
-      {"causal-lm", objectives::causal_lm},
-      {"log-probs", objectives::log_probs},
-      {"ppo-actor", objectives::ppo_actor},
-      {"ppo-critic", objectives::ppo_critic},
-      {"reward", objectives::reward},
+      {"advantages", objectives::advantages}, {"causal-lm", objectives::causal_lm},
+      {"log-probs", objectives::log_probs},   {"ppo-actor", objectives::ppo_actor},
+      {"ppo-critic", objectives::ppo_critic}, {"reward", objectives::reward},
       {"two-heads", objectives::two_heads},
   };
   TORCH_CHECK(kObjectives.contains(loss.objective), "sample_losses: unknown objective '", loss.objective, "'");

@@ -22,7 +22,7 @@ isoloss_library(reports
   terminal.cpp
   unescaped.cpp
   words.cpp)
-target_link_libraries(isoloss_reports PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
+target_link_libraries(isoloss_reports PRIVATE fmt::fmt nlohmann_json::nlohmann_json pugixml::pugixml)
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS html/style.css)
 file(READ html/style.css style)

@@ -12,24 +12,17 @@
 namespace isoloss::reports {
 namespace {
 
-// Without a mark, the first character tells: it is ASCII in every format of ours.
-const char* wide_encoding(std::string_view bytes) {
-  if (bytes.size() < 2) return nullptr;
-  if (bytes.starts_with("\xff\xfe") || (bytes[0] != 0 && bytes[1] == 0)) return "UTF-16LE";
-  return bytes.starts_with("\xfe\xff") || (bytes[0] == 0 && bytes[1] != 0) ? "UTF-16BE" : nullptr;
-}
-
-std::string converted(std::string bytes, const char* encoding, const std::string& name) {
+std::string from_utf16(std::string bytes, const std::string& name) {
   std::string text(bytes.size() * 2, '\0');
   char* from = bytes.data();
   char* to = text.data();
   size_t unread = bytes.size();
   size_t room = text.size();
-  iconv_t converter = ::iconv_open("UTF-8", encoding);
+  iconv_t converter = ::iconv_open("UTF-8", "UTF-16");
   ::iconv(converter, &from, &unread, &to, &room);
   ::iconv_close(converter);
   if (unread > 0)
-    throw InputError(fmt::format("{}: byte {}: not valid {}; save it as UTF-8", name, bytes.size() - unread, encoding));
+    throw InputError(fmt::format("{}: byte {}: not valid UTF-16; save it as UTF-8", name, bytes.size() - unread));
   text.resize(text.size() - room);
   return text;
 }
@@ -37,7 +30,7 @@ std::string converted(std::string bytes, const char* encoding, const std::string
 }  // namespace
 
 std::string decode_text(std::string bytes, const std::string& name) {
-  if (const char* encoding = wide_encoding(bytes)) bytes = converted(std::move(bytes), encoding, name);
+  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) return from_utf16(std::move(bytes), name);
   if (bytes.starts_with("\xef\xbb\xbf")) bytes.erase(0, 3);
   return bytes;
 }

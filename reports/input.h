@@ -12,7 +12,7 @@ class InputError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Text in UTF-8 or UTF-16, with or without a byte-order mark, as UTF-8 without one. `name` is for messages.
+// Text is UTF-8 unless its byte-order mark says otherwise. This gives it without the mark. `name` is for messages.
 std::string decode_text(std::string bytes, const std::string& name);
 
 // Also from a pipe.

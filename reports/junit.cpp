@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <map>
+#include <pugixml.hpp>
+#include <sstream>
 #include <vector>
 
 #include "isoloss/reports/causes.h"
@@ -29,44 +31,45 @@ TestCase test_case(const Result& result) {
           cause_text({&result}, {})};
 }
 
-using Counts = std::map<std::string, size_t>;
-
-// The schema allows `skipped` on a suite, but not on the root.
-std::string attributes(Counts counts) {
-  return fmt::format(R"(tests="{}" failures="{}" errors="{}")",
-                     counts[""] + counts["failure"] + counts["error"] + counts["skipped"], counts["failure"],
-                     counts["error"]);
+void count(pugi::xml_node node, const char* name, const std::string& path) {
+  node.append_attribute(name) = static_cast<unsigned>(node.select_nodes((".//" + path).c_str()).size());
 }
 
-std::string suite(const std::string& title, const std::vector<TestCase>& cases, Counts& totals) {
-  if (cases.empty()) return "";
-  Counts counts;
-  Counts uses;  // of each name: viewers keep only one of the tests that share theirs
-  std::string body;
+void add_totals(pugi::xml_node node) {
+  count(node, "tests", "testcase");
+  count(node, "failures", "failure");
+  count(node, "errors", "error");
+}
+
+void add_suite(pugi::xml_node root, const std::string& title, const std::vector<TestCase>& cases) {
+  if (cases.empty()) return;
+  pugi::xml_node suite = root.append_child("testsuite");
+  suite.append_attribute("name") = plain_text(title).c_str();
+  std::map<std::string, size_t> uses;  // of each name: viewers keep only one of the tests that share theirs
   for (const TestCase& each : cases) {
-    ++counts[each.outcome];
-    ++totals[each.outcome];
     const size_t use = ++uses[each.name];
-    body += fmt::format(R"(  <testcase classname="{}" name="{}">)", xml_text(title),
-                        xml_text(use == 1 ? each.name : fmt::format("{} ({})", each.name, use)));
-    if (!each.outcome.empty()) {
-      body += fmt::format(R"(<{0} message="{1}">{2}</{0}>)", each.outcome, xml_text(each.message), xml_text(each.text));
-    }
-    body += "</testcase>\n";
+    pugi::xml_node test = suite.append_child("testcase");
+    test.append_attribute("classname") = plain_text(title).c_str();
+    test.append_attribute("name") = plain_text(use == 1 ? each.name : fmt::format("{} ({})", each.name, use)).c_str();
+    if (each.outcome.empty()) continue;
+    pugi::xml_node outcome = test.append_child(each.outcome.c_str());
+    outcome.append_attribute("message") = plain_text(each.message).c_str();
+    outcome.text() = plain_text(each.text).c_str();
   }
-  return fmt::format(" <testsuite name=\"{}\" {} skipped=\"{}\">\n{} </testsuite>\n", xml_text(title),
-                     attributes(counts), counts["skipped"], body);
+  add_totals(suite);
+  count(suite, "skipped", "skipped");  // The schema allows this on a suite, but not on the root.
 }
 
 }  // namespace
 
 std::string to_junit(const Report& report) {
-  Counts totals;
-  std::string body;
+  pugi::xml_document document;
+  pugi::xml_node root = document.append_child("testsuites");
+  root.append_attribute("name") = "isoloss";
   for (const Group& group : group_by(all_of(report.results), title_of)) {
     std::vector<TestCase> cases;
     for (const Result* result : group) cases.push_back(test_case(*result));
-    body += suite(title_of(*group.front()), cases, totals);
+    add_suite(root, title_of(*group.front()), cases);
   }
   std::vector<TestCase> own;
   for (const Benchmark& row : report.benchmarks) {
@@ -74,9 +77,11 @@ std::string to_junit(const Report& report) {
   }
   for (const std::string& entry : report.stale_known_failures) own.push_back({"stale: " + entry, "failure", entry});
   if (report.partial) own.push_back({"the run is complete", "error", report.partial_reason});
-  body += suite("isoloss", own, totals);
-  return fmt::format("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"isoloss\" {}>\n{}</testsuites>\n",
-                     attributes(totals), body);
+  add_suite(root, "isoloss", own);
+  add_totals(root);
+  std::ostringstream text;
+  document.save(text, " ");
+  return text.str();
 }
 
 }  // namespace isoloss::reports

@@ -1,6 +1,7 @@
 #include "isoloss/reports/known_failures.h"
 
 #include <fmt/format.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <cctype>
@@ -147,24 +148,10 @@ std::string line_for(const Result& finding) {
 }  // namespace
 
 bool matches(std::string_view pattern, std::string_view text) {
-  size_t star = std::string_view::npos;
-  size_t resume = 0;
-  size_t at = 0;
-  for (size_t i = 0; i < text.size();) {
-    if (at < pattern.size() && pattern[at] == '*') {
-      star = at++;
-      resume = i;
-    } else if (at < pattern.size() && (pattern[at] == '?' || pattern[at] == text[i])) {
-      ++at;
-      ++i;
-    } else if (star == std::string_view::npos) {
-      return false;
-    } else {
-      at = star + 1;
-      i = ++resume;
-    }
-  }
-  return pattern.find_first_not_of('*', at) == std::string_view::npos;
+  // Only * and ? are wildcards, since a subject's path may hold brackets.
+  std::string escaped;
+  for (const char letter : pattern) escaped += letter == '[' ? "[[]" : std::string(1, letter);
+  return ::fnmatch(escaped.c_str(), std::string(text).c_str(), FNM_NOESCAPE) == 0;
 }
 
 std::vector<KnownFailure> parse_known_failures(std::string_view text, const std::string& name) {

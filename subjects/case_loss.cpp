@@ -73,7 +73,7 @@ engine::Window CaseLoss::window(const std::vector<Batch>& batches) const {
 }
 
 engine::Losses CaseLoss::losses(const engine::Engine& engine, const CaseModel& model, const Batch& batch,
-                                 StepObservation& seen) const {
+                                StepObservation& seen) const {
   const auto run = [&](const char* ids) { return model.forward(batch.at(ids), batch.at("attention_mask")); };
   if (c.objective == "reward") {
     const engine::PairwiseReward reward = engine::pairwise_reward_loss(

@@ -31,11 +31,10 @@ class InProcessEngine : public conformance::Subject {
     try {
       engine::run_in_process(c.world_size(), [&](const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
         const int rank = group->getRank();
-        const EngineRank own{
-            .replicas = engine::in_process_subgroup(*group, c.mesh().along_replicas(rank)),
-            .stages = engine::in_process_subgroup(*group, c.mesh().along_stages(rank)),
-            .folder = scratch ? scratch->path() : "",
-            .compute_fp32_loss = compute_fp32_loss_};
+        const EngineRank own{.replicas = engine::in_process_subgroup(*group, c.mesh().along_replicas(rank)),
+                             .stages = engine::in_process_subgroup(*group, c.mesh().along_stages(rank)),
+                             .folder = scratch ? scratch->path() : "",
+                             .compute_fp32_loss = compute_fp32_loss_};
         observed.ranks[rank] = run_engine_rank(c, initial, own);
       });
     } catch (const engine::GroupError& error) {
@@ -50,14 +49,15 @@ class InProcessEngine : public conformance::Subject {
   }
 
  private:
-  conformance::Declaration declaration_{.variant = "in-process",
-                                        .default_world = 8,
-                                        .empty_step = true,
-                                        .dtypes = conformance::all<conformance::Dtype>(),
-                                        .losses = {"causal-lm", "log-probs", "reward", "ppo-actor", "ppo-critic", "advantages"},
-                                        .stages = 4,
-                                        .schedules = conformance::all<conformance::Schedule>(),
-                                        .is_adapter = true};
+  conformance::Declaration declaration_{
+      .variant = "in-process",
+      .default_world = 8,
+      .empty_step = true,
+      .dtypes = conformance::all<conformance::Dtype>(),
+      .losses = {"causal-lm", "log-probs", "reward", "ppo-actor", "ppo-critic", "advantages"},
+      .stages = 4,
+      .schedules = conformance::all<conformance::Schedule>(),
+      .is_adapter = true};
   bool compute_fp32_loss_;
 };
 

@@ -5,7 +5,7 @@
 
 namespace isoloss::subjects {
 
-// One stage of the case's pipeline, as docs/your-pipeline.md describes it. `model` must outlive it.
+// One stage of the case's pipeline, as docs/your-loop.md describes it. `model` must outlive it.
 engine::Stage make_stage(const conformance::Case& c, const CaseModel& model, int index);
 
 // The part of the weights that this stage holds.

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "isoloss/conformance/case/loss_case.h"
-#include "isoloss/conformance/run/runner.h"
 #include "isoloss/conformance/commands/outputs.h"
+#include "isoloss/conformance/run/runner.h"
 
 namespace isoloss::commands {
 

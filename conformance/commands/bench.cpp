@@ -4,12 +4,12 @@
 
 #include <nlohmann/json.hpp>
 
-#include "isoloss/conformance/subject/process.h"
-#include "isoloss/reports/json.h"
-#include "isoloss/reports/known_failures.h"
 #include "isoloss/conformance/commands/python.h"
 #include "isoloss/conformance/commands/run.h"
 #include "isoloss/conformance/commands/usage_error.h"
+#include "isoloss/conformance/subject/process.h"
+#include "isoloss/reports/json.h"
+#include "isoloss/reports/known_failures.h"
 
 namespace isoloss::commands {
 namespace {

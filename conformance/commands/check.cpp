@@ -6,11 +6,11 @@
 
 #include "isoloss/conformance/commands/check_loss.h"
 #include "isoloss/conformance/commands/check_subjects.h"
-#include "isoloss/conformance/run/selection.h"
-#include "isoloss/reports/options.h"
 #include "isoloss/conformance/commands/run.h"
 #include "isoloss/conformance/commands/subjects.h"
 #include "isoloss/conformance/commands/usage_error.h"
+#include "isoloss/conformance/run/selection.h"
+#include "isoloss/reports/options.h"
 
 namespace isoloss::commands {
 namespace {

@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
-#include "isoloss/conformance/subject/interruption.h"
-#include "isoloss/conformance/run/runner.h"
-#include "isoloss/conformance/run/selection.h"
 #include "isoloss/conformance/commands/python.h"
 #include "isoloss/conformance/commands/subjects.h"
+#include "isoloss/conformance/run/runner.h"
+#include "isoloss/conformance/run/selection.h"
+#include "isoloss/conformance/subject/interruption.h"
 
 namespace isoloss::commands {
 namespace {

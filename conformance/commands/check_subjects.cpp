@@ -4,15 +4,15 @@
 
 #include <algorithm>
 
-#include "isoloss/conformance/subject/interruption.h"
-#include "isoloss/conformance/run/runner.h"
-#include "isoloss/conformance/subject/scratch.h"
-#include "isoloss/conformance/run/selection.h"
-#include "isoloss/conformance/oracle/model_oracle.h"
 #include "isoloss/conformance/commands/python.h"
 #include "isoloss/conformance/commands/subjects.h"
 #include "isoloss/conformance/commands/usage_error.h"
 #include "isoloss/conformance/commands/variants.h"
+#include "isoloss/conformance/oracle/model_oracle.h"
+#include "isoloss/conformance/run/runner.h"
+#include "isoloss/conformance/run/selection.h"
+#include "isoloss/conformance/subject/interruption.h"
+#include "isoloss/conformance/subject/scratch.h"
 
 namespace isoloss::commands {
 namespace {

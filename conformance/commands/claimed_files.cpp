@@ -6,8 +6,8 @@
 #include <array>
 #include <utility>
 
-#include "isoloss/reports/files.h"
 #include "isoloss/conformance/commands/usage_error.h"
+#include "isoloss/reports/files.h"
 
 namespace isoloss::commands {
 namespace {

@@ -5,14 +5,14 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "isoloss/conformance/commands/paths.h"
+#include "isoloss/conformance/commands/subjects.h"
+#include "isoloss/conformance/commands/usage_error.h"
 #include "isoloss/conformance/diagnosis/catalogue.h"
 #include "isoloss/conformance/run/selection.h"
 #include "isoloss/reports/files.h"
 #include "isoloss/reports/input.h"
 #include "isoloss/reports/words.h"
-#include "isoloss/conformance/commands/paths.h"
-#include "isoloss/conformance/commands/subjects.h"
-#include "isoloss/conformance/commands/usage_error.h"
 
 namespace isoloss::commands {
 namespace {
@@ -49,8 +49,7 @@ KnownFailuresFile::KnownFailuresFile(const Arguments& arguments)
 bool KnownFailuresFile::is_a_subject(const std::string& pattern) const {
   std::error_code ignored;
   if (std::filesystem::is_regular_file(folder_ / pattern.substr(0, pattern.rfind(':')), ignored)) return true;
-  return std::ranges::any_of(catalogue(arguments_),
-                             [&](const auto& entry) { return matches(pattern, entry.name); });
+  return std::ranges::any_of(catalogue(arguments_), [&](const auto& entry) { return matches(pattern, entry.name); });
 }
 
 // A project's file names each subject from the project's folder, wherever the command is typed.

@@ -2,11 +2,11 @@
 
 #include <fmt/format.h>
 
-#include "isoloss/conformance/diagnosis/catalogue.h"
-#include "isoloss/conformance/suites/suites.h"
-#include "isoloss/conformance/suites/kernel.h"
-#include "isoloss/reports/words.h"
 #include "isoloss/conformance/commands/subjects.h"
+#include "isoloss/conformance/diagnosis/catalogue.h"
+#include "isoloss/conformance/suites/kernel.h"
+#include "isoloss/conformance/suites/suites.h"
+#include "isoloss/reports/words.h"
 
 namespace isoloss::commands {
 

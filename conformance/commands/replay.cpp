@@ -5,14 +5,14 @@
 #include <algorithm>
 
 #include "isoloss/conformance/commands/check.h"
+#include "isoloss/conformance/commands/paths.h"
 #include "isoloss/conformance/commands/project_file.h"
-#include "isoloss/conformance/subject/protocol.h"
 #include "isoloss/conformance/run/selection.h"
+#include "isoloss/conformance/subject/protocol.h"
 #include "isoloss/reports/input.h"
 #include "isoloss/reports/json.h"
 #include "isoloss/reports/options.h"
 #include "isoloss/reports/secrets.h"
-#include "isoloss/conformance/commands/paths.h"
 
 namespace isoloss::commands {
 namespace {

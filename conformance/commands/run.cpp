@@ -9,16 +9,16 @@
 #include <fstream>
 #include <thread>
 
+#include "isoloss/conformance/commands/paths.h"
 #include "isoloss/conformance/commands/project_file.h"
+#include "isoloss/conformance/commands/python.h"
+#include "isoloss/conformance/commands/usage_error.h"
 #include "isoloss/conformance/subject/interruption.h"
 #include "isoloss/reports/causes.h"
 #include "isoloss/reports/files.h"
 #include "isoloss/reports/input.h"
 #include "isoloss/reports/symptoms.h"
 #include "isoloss/reports/words.h"
-#include "isoloss/conformance/commands/paths.h"
-#include "isoloss/conformance/commands/python.h"
-#include "isoloss/conformance/commands/usage_error.h"
 
 namespace isoloss::commands {
 namespace {
@@ -171,7 +171,8 @@ void Run::announce(const std::string& subject, reports::Result finding) {
   if (!announced_.insert(subject + "\n" + (causes.empty() ? symptom_of(finding).kind : causes)).second) return;
   secrets.hide(finding);
   progress.clear();
-  const std::string line = fmt::format("found: {}  {}: {}\n", title_of(finding), finding.property, causes.empty() ? finding.message : causes);
+  const std::string line = fmt::format("found: {}  {}: {}\n", title_of(finding), finding.property,
+                                       causes.empty() ? finding.message : causes);
   std::fputs(reports::printable(line).c_str(), stderr);
 }
 

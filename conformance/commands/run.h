@@ -7,11 +7,11 @@
 
 #include "isoloss/conformance/commands/arguments.h"
 #include "isoloss/conformance/commands/claimed_files.h"
+#include "isoloss/conformance/commands/known_failures.h"
+#include "isoloss/conformance/commands/side_files.h"
 #include "isoloss/reports/progress.h"
 #include "isoloss/reports/secrets.h"
 #include "isoloss/reports/terminal.h"
-#include "isoloss/conformance/commands/known_failures.h"
-#include "isoloss/conformance/commands/side_files.h"
 
 namespace isoloss::commands {
 

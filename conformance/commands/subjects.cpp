@@ -7,9 +7,9 @@
 #include <filesystem>
 #include <map>
 
-#include "isoloss/reports/words.h"
 #include "isoloss/conformance/commands/python.h"
 #include "isoloss/conformance/commands/usage_error.h"
+#include "isoloss/reports/words.h"
 
 namespace isoloss::commands {
 namespace {

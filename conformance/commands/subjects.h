@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "isoloss/conformance/subject/worker.h"
 #include "isoloss/conformance/commands/run.h"
+#include "isoloss/conformance/subject/worker.h"
 
 namespace isoloss::commands {
 

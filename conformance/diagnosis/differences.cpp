@@ -59,8 +59,7 @@ std::optional<int> decimal_places(const Trial& trial) {
 
 class Probes {
  public:
-  explicit Probes(TrialCache& trials)
-      : trials_(trials), declaration_(trials.runner().declaration()) {}
+  explicit Probes(TrialCache& trials) : trials_(trials), declaration_(trials.runner().declaration()) {}
 
   Differences run() {
     const Trial* first = run_unsplit(trials_, {kRow});
@@ -102,12 +101,10 @@ class Probes {
     return !found_.in_loss && !has_proportional_loss(trials_, rows) && !has_imprecise_loss();
   }
   bool direction_differs(const Trial& trial) {
-    return !found_.in_update && !factor_of(trial, 0, trial.expected[0].update) &&
-           !rounds_gradient_to_16_bits(trials_);
+    return !found_.in_update && !factor_of(trial, 0, trial.expected[0].update) && !rounds_gradient_to_16_bits(trials_);
   }
   bool has_imprecise_loss() {
-    return rounds_loss_to_16_bits(trials_) ||
-           (declaration_.dtypes.front() != Dtype::kFp32 && has_noisy_loss(trials_));
+    return rounds_loss_to_16_bits(trials_) || (declaration_.dtypes.front() != Dtype::kFp32 && has_noisy_loss(trials_));
   }
 
   void add_objective(const Trial& trial) {
@@ -260,9 +257,7 @@ std::string Differences::message() const {
                      fmt::join(sentences, " "));
 }
 
-Differences find_differences(TrialCache& trials) try {
-  return Probes(trials).run();
-} catch (const OracleError&) {
+Differences find_differences(TrialCache& trials) try { return Probes(trials).run(); } catch (const OracleError&) {
   return {};
 }
 

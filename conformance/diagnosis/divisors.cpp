@@ -89,8 +89,7 @@ std::optional<reports::Divisors> measure_divisors(const FailedTrial& failed) {
 
   // Clipping is part of the right weighting.
   const double size = norm(failed.trial.expected[step].exact.gradient);
-  const double clip =
-      aspect == Aspect::kUpdate ? std::min(1.0, failed.c().max_grad_norm.value_or(INFINITY) / size) : 1;
+  const double clip = aspect == Aspect::kUpdate ? std::min(1.0, failed.c().max_grad_norm.value_or(INFINITY) / size) : 1;
   reports::Divisors divisors{
       .of = aspect == Aspect::kLoss ? "loss" : "update", .residual = found->residual, .fits = found->fits};
   for (size_t i = 0; i < right.size(); ++i) {

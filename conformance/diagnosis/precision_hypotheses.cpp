@@ -69,8 +69,7 @@ bool loss_low_precision(const FailedTrial& failed) {
 bool gradient_low_precision(const FailedTrial& failed) {
   if (failed.judgement.aspect != Aspect::kUpdate) return false;
   if (failed.c().dtype == Dtype::kFp32) {
-    return is_within(failed.judgement, 16 * unit_rounding(Dtype::kBf16)) &&
-           rounds_gradient_to_16_bits(failed.trials);
+    return is_within(failed.judgement, 16 * unit_rounding(Dtype::kBf16)) && rounds_gradient_to_16_bits(failed.trials);
   }
   if (failed.c().accumulation_steps < 8 || !failed.c().master_weights) return false;
   const MicroBatch batch = unsplit_case(failed.trials.runner().declaration(), {kRow}).steps[0][0][0];

@@ -96,7 +96,7 @@ std::optional<std::vector<double>> factors_of(const Trial& trial, size_t step, c
 
 Evaluation evaluate_instead(TrialCache& trials, const Trial& trial, size_t step, const Step& samples) {
   return trials.runner().oracle().evaluate(trial.c, trial.expected[step].before, samples,
-                                             right_shares(trial.c, samples), Arithmetic::kExact);
+                                           right_shares(trial.c, samples), Arithmetic::kExact);
 }
 
 bool has_proportional_loss(TrialCache& trials, const Rows& rows) {

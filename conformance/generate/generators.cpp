@@ -184,8 +184,8 @@ Case draw_case(const Declaration& declaration, const Shape& shape) {
     return is_first_case() ? kMostRows - static_cast<int>(place % 2) : between(1, kMostRows);
   };
   // A second term has as many targets in each micro-batch only if they are all alike.
-  const bool are_alike = declaration.equal_counts || (declaration.averages_means && shape.counts == Counts::kEqual &&
-                                                      c.objective == kTwoHeads);
+  const bool are_alike = declaration.equal_counts ||
+                         (declaration.averages_means && shape.counts == Counts::kEqual && c.objective == kTwoHeads);
   int drawn = 0;
   for (int index = 0; index < shape.steps; ++index) {
     int length = shape.accumulation_steps;

@@ -10,7 +10,7 @@ namespace isoloss::conformance {
 namespace {
 
 // A relative tolerance is kMargin times the error that the reference itself makes in the subject's dtype, and at least
-// the floor. Past the ceiling a real fault could hide in it, so the step is not judged. docs/tolerances.md has the
+// the floor. Past the ceiling a real fault could hide in it, so the step is not judged. docs/suites.md has the
 // reasons for these values.
 struct Band {
   double floor;

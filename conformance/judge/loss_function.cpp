@@ -42,7 +42,8 @@ LossTrial LossFunction::run(const LossCase& c, RunMode mode) {
 
 std::string LossFunction::script(const LossCase& c, const Judgement& judgement) {
   Json json = request("repro", c);
-  json["failure"] = {{"quantity", judgement.quantity()}, {"index", judgement.index}, {"tolerance", judgement.tolerance}};
+  json["failure"] = {
+      {"quantity", judgement.quantity()}, {"index", judgement.index}, {"tolerance", judgement.tolerance}};
   return worker_.script(json.dump()).value_or("");
 }
 

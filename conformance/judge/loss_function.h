@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "isoloss/conformance/judge/loss_trial.h"
-#include "isoloss/conformance/subject/worker.h"
 #include "isoloss/conformance/judge/time_limit.h"
+#include "isoloss/conformance/subject/worker.h"
 
 namespace isoloss::conformance {
 

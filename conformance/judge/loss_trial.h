@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "isoloss/conformance/oracle/exact_loss.h"
 #include "isoloss/conformance/judge/judgement.h"
+#include "isoloss/conformance/oracle/exact_loss.h"
 
 namespace isoloss::conformance {
 
@@ -18,7 +18,7 @@ struct LossTrial {
 
 enum class LossAspect : uint8_t { kLoss, kGradient, kBoth, kInputs };
 
-// Our own ops are held to the `strict` bounds; docs/tolerances.md gives both. A function that raised or hung fails.
+// Our own ops are held to the `strict` bounds; docs/suites.md gives both. A function that raised or hung fails.
 // The judgement's `value` is "loss", "gradient", "inputs", or "call" for a failure of the call as a whole.
 Judgement judge(const LossTrial& trial, LossAspect aspect, bool strict);
 

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "isoloss/conformance/judge/trial.h"
 #include "isoloss/conformance/judge/judgement.h"
+#include "isoloss/conformance/judge/trial.h"
 
 namespace isoloss::conformance {
 

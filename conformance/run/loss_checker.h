@@ -32,7 +32,9 @@ class LossChecker {
   }
   reports::Diagnosis diagnose(const LossProperty& property, const LossTrial& trial, const Judgement& judgement);
   LossTrial measuring_trial(const LossProperty& property, int index);
-  std::string script(const LossTrial& trial, const Judgement& judgement) { return function_.script(trial.c, judgement); }
+  std::string script(const LossTrial& trial, const Judgement& judgement) {
+    return function_.script(trial.c, judgement);
+  }
 
  private:
   LossFunction& function_;

@@ -1,5 +1,5 @@
-// From a trial to a verdict, in the same way for a training loop and for a loss function. A trial that holds is counted.
-// One that fails is shrunk, confirmed in fresh processes, diagnosed, measured and given a repro script.
+// From a trial to a verdict, in the same way for a training loop and for a loss function. A trial that holds is
+// counted. One that fails is shrunk, confirmed in fresh processes, diagnosed, measured and given a repro script.
 //
 // What differs between the two kinds of subject is in a checker: training_checker.h and loss_checker.h.
 #pragma once
@@ -59,14 +59,16 @@ class Recorder {
     result.counterexample = {describe(trial->c), case_to_json(trial->c), judgement.step, judgement.expected,
                              judgement.observed};
     if (!is_confirmed) {
-      result.message += "; but not in fresh processes, so the subject is not deterministic or keeps state between cases";
+      result.message +=
+          "; but not in fresh processes, so the subject is not deterministic or keeps state between cases";
       return;
     }
     const bool has_hung = trial->observed.status == Observation::Status::kHung;
     result.verdict = has_hung ? reports::Verdict::kHang : reports::Verdict::kFail;
     show_("seeking the cause of a failure");
     const bool is_erratic = varies(property, *trial);
-    if (is_erratic) result.message += "; the subject is not deterministic: another run of this case gave another result";
+    if (is_erratic)
+      result.message += "; the subject is not deterministic: another run of this case gave another result";
     result.diagnosis =
         settings_.diagnose && !is_erratic ? checker_.diagnose(property, *trial, judgement) : reports::Diagnosis{};
     result.symptom = symptom_of(property, *trial);

@@ -86,7 +86,9 @@ void run_scenario(const Scenario& scenario, TrainingChecker& checker, const Sett
   const auto show = [&](const std::string& detail) {
     if (show_progress) show_progress(suite, fmt::format("{}: {}", scenario.name.substr(suite.size() + 1), detail));
   };
-  const auto is_waiting = [&](const PendingProperty& s) { return !s.settled && s.property->scenario.name == scenario.name; };
+  const auto is_waiting = [&](const PendingProperty& s) {
+    return !s.settled && s.property->scenario.name == scenario.name;
+  };
 
   int cases = cases_for(scenario, settings, checker.declaration());
   const auto wants_case = [&](const PendingProperty& s, int index) {
@@ -97,8 +99,7 @@ void run_scenario(const Scenario& scenario, TrainingChecker& checker, const Sett
     if (std::ranges::none_of(pendings, [&](const PendingProperty& s) { return wants_case(s, index); })) break;
     if (checker.limit().is_exhausted()) {
       for (PendingProperty& pending : pendings) {
-        if (is_waiting(pending))
-          pending.settle(Verdict::kError, kOutOfTime);
+        if (is_waiting(pending)) pending.settle(Verdict::kError, kOutOfTime);
       }
       return;
     }
@@ -120,8 +121,7 @@ void run_scenario(const Scenario& scenario, TrainingChecker& checker, const Sett
       const bool is_shared =
           !scenario.is_apart && !property.scenario.is_apart && property.name.starts_with(suite + "/");
       if (is_own && wants_point(pending)) add_point(pending, trial);
-      if (!pending.settled && (is_own || is_shared) && property.scenario.covers(c))
-        recorder.record(property, pending);
+      if (!pending.settled && (is_own || is_shared) && property.scenario.covers(c)) recorder.record(property, pending);
     }
   }
 }
@@ -142,15 +142,16 @@ void flag_unexercised(const Declaration& declaration, std::vector<PendingPropert
     const auto was_tried = [](const PendingProperty* s) { return s->result.verdict != Verdict::kUnsupported; };
     if (tries.empty() || !are_all_selected || std::ranges::any_of(tries, was_tried)) continue;
     // The subject's own reason says the most.
-    PendingProperty& first = **std::ranges::max_element(tries, {}, [](const PendingProperty* s) { return !s->declined.empty(); });
+    PendingProperty& first =
+        **std::ranges::max_element(tries, {}, [](const PendingProperty* s) { return !s->declined.empty(); });
     first.settle(Verdict::kError,
                  fmt::format("{} is declared, but could not be checked: {}", name, first.result.message));
   }
 }
 
 // Runs the cases that `case_at` gives, up to the first that settles the property.
-reports::Result run_loss_cases(LossFunction& function, const LossProperty& property, const Settings& settings, int cases,
-                               const std::function<LossCase(const LossChecker&, int)>& case_at) {
+reports::Result run_loss_cases(LossFunction& function, const LossProperty& property, const Settings& settings,
+                               int cases, const std::function<LossCase(const LossChecker&, int)>& case_at) {
   PendingResult pending{{.property = property.name}};
   if (!property.keyword.empty() && !function.takes(property.keyword)) {
     pending.settle(Verdict::kUnsupported, "the function has no argument `" + property.keyword + "`");
@@ -178,7 +179,7 @@ std::vector<reports::Result> check(Subject& subject, Oracle& oracle, const Setti
     pendings.push_back(pending_of(*property, checker.declaration()));
     if (settings.model && !subject.declaration().has(Dtype::kFp32)) {
       pendings.back().settle(Verdict::kUnsupported,
-                              "--model is judged in fp32, where a network's own noise hides no fault");
+                             "--model is judged in fp32, where a network's own noise hides no fault");
     } else if (const auto reason = property->scenario.lacks(checker.declaration())) {
       pendings.back().settle(Verdict::kUnsupported, *reason);
     }
@@ -236,8 +237,10 @@ reports::Result check_loss(LossFunction& function, const LossProperty& property,
   });
 }
 
-reports::Result replay_loss(LossFunction& function, const LossProperty& property, const Settings& settings, const LossCase& c) {
-  return run_loss_cases(function, property, settings, 1, [&](const LossChecker& checker, int) { return checker.fitted(c); });
+reports::Result replay_loss(LossFunction& function, const LossProperty& property, const Settings& settings,
+                            const LossCase& c) {
+  return run_loss_cases(function, property, settings, 1,
+                        [&](const LossChecker& checker, int) { return checker.fitted(c); });
 }
 
 }  // namespace isoloss::conformance

@@ -4,12 +4,12 @@
 #include <string>
 #include <vector>
 
-#include "isoloss/conformance/oracle/oracle.h"
-#include "isoloss/conformance/judge/property.h"
-#include "isoloss/conformance/run/settings.h"
-#include "isoloss/reports/report.h"
 #include "isoloss/conformance/judge/loss_function.h"
+#include "isoloss/conformance/judge/property.h"
+#include "isoloss/conformance/oracle/oracle.h"
+#include "isoloss/conformance/run/settings.h"
 #include "isoloss/conformance/suites/kernel.h"
+#include "isoloss/reports/report.h"
 
 namespace isoloss::conformance {
 
@@ -32,6 +32,7 @@ std::vector<reports::Result> replay(Subject& subject, Oracle& oracle, const Sett
 
 // The same two for one property of a loss function.
 reports::Result check_loss(LossFunction& function, const LossProperty& property, const Settings& settings);
-reports::Result replay_loss(LossFunction& function, const LossProperty& property, const Settings& settings, const LossCase& c);
+reports::Result replay_loss(LossFunction& function, const LossProperty& property, const Settings& settings,
+                            const LossCase& c);
 
 }  // namespace isoloss::conformance

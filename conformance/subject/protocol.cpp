@@ -4,10 +4,10 @@
 #include <cmath>
 #include <limits>
 
+#include "isoloss/conformance/objectives/objectives.h"
 #include "isoloss/conformance/subject/case_json.h"
 #include "isoloss/conformance/subject/interruption.h"
 #include "isoloss/conformance/subject/validity.h"
-#include "isoloss/conformance/objectives/objectives.h"
 
 namespace isoloss::conformance {
 

@@ -7,10 +7,10 @@
 #include <string_view>
 #include <vector>
 
-#include "isoloss/conformance/subject/subject.h"
 #include "isoloss/conformance/case/loss_case.h"
+#include "isoloss/conformance/subject/subject.h"
 
-// The messages of the worker protocol, each one line of JSON. docs/protocol.md specifies them.
+// The messages of the worker protocol, each one line of JSON. docs/adapters.md specifies them.
 namespace isoloss::conformance {
 
 inline constexpr int kProtocolVersion = 1;
@@ -46,7 +46,7 @@ struct ModelSource {
   bool trust_remote_code = false;
 };
 
-// What a `run` request asks of the oracle's worker; docs/models.md lists the tasks.
+// What a `run` request asks of the oracle's worker; docs/subjects.md lists the tasks.
 struct Task {
   std::string name;
   std::string style;

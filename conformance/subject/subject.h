@@ -86,7 +86,7 @@ struct RunOptions {
   bool fresh = false;  // use processes that have run no other case
 };
 
-// What went wrong in a case, as far as a script that shows it must know. docs/protocol.md describes the fields.
+// What went wrong in a case, as far as a script that shows it must know. docs/adapters.md describes the fields.
 struct ReproFacts {
   std::string quantity;
   int step = 0;

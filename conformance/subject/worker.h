@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
+#include "isoloss/conformance/subject/process.h"
 #include "isoloss/conformance/subject/protocol.h"
 #include "isoloss/conformance/subject/subject.h"
-#include "isoloss/conformance/subject/process.h"
 
 namespace isoloss::conformance {
 

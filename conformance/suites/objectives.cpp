@@ -30,8 +30,7 @@ Suite objectives_suite() {
   std::vector<Property> properties;
   for (const Objective& objective : all_objectives()) {
     if (objective == kCausalLm || objective == kTwoHeads) continue;
-    add_loss_and_update(properties, scenario_of(objective),
-                        "an fp32 model has the " + objective + " loss");
+    add_loss_and_update(properties, scenario_of(objective), "an fp32 model has the " + objective + " loss");
   }
   return {"objectives", "the other declared losses do not depend on the split either", properties};
 }

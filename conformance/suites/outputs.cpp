@@ -35,71 +35,66 @@ const Scenario kAnyForm = of_feature(
             [](const Declaration& declaration) {
               const std::vector forms{Returns::kTuple, Returns::kDict, Returns::kScalar};
               const int turn = in_turn(declaration.has(Feature::kTwoHeads) ? 4 : 3);
-              return turn == 3 ? draw_small(declaration, kTwoHeads)
-                               : returning(forms[turn]).draw(declaration);
+              return turn == 3 ? draw_small(declaration, kTwoHeads) : returning(forms[turn]).draw(declaration);
             },
-        .covers =
-            [](const Case& c) { return c.model.returns != Returns::kLogits || c.objective == kTwoHeads; },
+        .covers = [](const Case& c) { return c.model.returns != Returns::kLogits || c.objective == kTwoHeads; },
     });
 
-const Scenario kBothHeads =
-    of_feature(Feature::kTwoHeads,
-               {
-                   .name = "outputs/two-heads",
-                   .draw = [](const Declaration& declaration) { return draw_small(declaration, kTwoHeads); },
-                   .covers = [](const Case& c) { return c.objective == kTwoHeads; },
-               });
+const Scenario kBothHeads = of_feature(
+    Feature::kTwoHeads, {
+                            .name = "outputs/two-heads",
+                            .draw = [](const Declaration& declaration) { return draw_small(declaration, kTwoHeads); },
+                            .covers = [](const Case& c) { return c.objective == kTwoHeads; },
+                        });
 
-const Scenario kUnusedOutput =
-    of_feature(Feature::kUnusedOutput,
-               {
-                   .name = "outputs/unused-output",
-                   .draw =
-                       [](const Declaration& declaration) {
-                         Case c = draw_small(declaration, kCausalLm, /*steps=*/2);
-                         c.model.value_head = true;
-                         return c;
-                       },
-                   .covers = [](const Case& c) { return c.model.value_head && c.objective == kCausalLm; },
-               });
+const Scenario kUnusedOutput = of_feature(
+    Feature::kUnusedOutput, {
+                                .name = "outputs/unused-output",
+                                .draw =
+                                    [](const Declaration& declaration) {
+                                      Case c = draw_small(declaration, kCausalLm, /*steps=*/2);
+                                      c.model.value_head = true;
+                                      return c;
+                                    },
+                                .covers = [](const Case& c) { return c.model.value_head && c.objective == kCausalLm; },
+                            });
 
 // In the first case, one rank uses the parameter at the start of a window, then at its end, and then none does. In the
 // others one rank, or none, uses it in the first step, and any micro-batch may in the second.
-const Scenario kUnusedParameter =
-    of_feature(Feature::kUnusedParameter,
-               {
-                   .name = "outputs/unused-parameter",
-                   .draw =
-                       [](const Declaration& declaration) {
-                         Case c = draw_small(declaration, kCausalLm, /*steps=*/is_first_case() ? 3 : 2);
-                         c.model.rare_parameter = true;
-                         const int user = !is_first_case() && one_in(4) ? -1 : between(0, c.world_size() - 1);
-                         const int turn = between(0, c.accumulation_steps - 1);
-                         place_special_token(c, [&](int step, int rank, int i) {
-                           if (is_first_case()) return rank == user && i == step * (c.accumulation_steps - 1);
-                           return step == 0 ? rank == user && i == turn : one_in(4);
-                         });
-                         return c;
-                       },
-                   .covers = [](const Case& c) { return c.model.rare_parameter; },
-               });
+const Scenario kUnusedParameter = of_feature(
+    Feature::kUnusedParameter, {
+                                   .name = "outputs/unused-parameter",
+                                   .draw =
+                                       [](const Declaration& declaration) {
+                                         Case c = draw_small(declaration, kCausalLm, /*steps=*/is_first_case() ? 3 : 2);
+                                         c.model.rare_parameter = true;
+                                         const int user =
+                                             !is_first_case() && one_in(4) ? -1 : between(0, c.world_size() - 1);
+                                         const int turn = between(0, c.accumulation_steps - 1);
+                                         place_special_token(c, [&](int step, int rank, int i) {
+                                           if (is_first_case())
+                                             return rank == user && i == step * (c.accumulation_steps - 1);
+                                           return step == 0 ? rank == user && i == turn : one_in(4);
+                                         });
+                                         return c;
+                                       },
+                                   .covers = [](const Case& c) { return c.model.rare_parameter; },
+                               });
 
-const Scenario kScaleLoss = of_feature(Feature::kScaleLoss, {
-                                                                .name = "outputs/scale-loss",
-                                                                .draw =
-                                                                    [](const Declaration& declaration) {
-                                                                      Shape shape = draw_small_shape(declaration);
-                                                                      shape.dtype = in_turn(declaration.dtypes);
-                                                                      shape.objective = kCausalLm;
-                                                                      return draw_case(declaration, shape);
-                                                                    },
-                                                                .covers =
-                                                                    [](const Case& c) {
-                                                                      return c.objective == kCausalLm &&
-                                                                             !c.model.value_head &&
-                                                                             !c.model.rare_parameter;
-                                                                    },
-                                                            });
+const Scenario kScaleLoss = of_feature(
+    Feature::kScaleLoss,
+    {
+        .name = "outputs/scale-loss",
+        .draw =
+            [](const Declaration& declaration) {
+              Shape shape = draw_small_shape(declaration);
+              shape.dtype = in_turn(declaration.dtypes);
+              shape.objective = kCausalLm;
+              return draw_case(declaration, shape);
+            },
+        .covers =
+            [](const Case& c) { return c.objective == kCausalLm && !c.model.value_head && !c.model.rare_parameter; },
+    });
 
 Judgement judge_unchanged(const Trial& trial) {
   return judge_each_rank(trial, [](const Expected&, size_t, const StepObservation& got) -> Judgement {

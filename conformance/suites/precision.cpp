@@ -99,8 +99,7 @@ Suite precision_suite() {
     if (objective == kTwoHeads) continue;
     Scenario scenario = scenario_of(objective);
     if (objective != kCausalLm) scenario.exercises = {objective};
-    add_loss_and_update(properties, scenario,
-                        "a bf16 or fp16 model has the " + objective + " loss");
+    add_loss_and_update(properties, scenario, "a bf16 or fp16 model has the " + objective + " loss");
   }
   properties.insert(
       properties.end(),

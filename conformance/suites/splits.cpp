@@ -21,7 +21,8 @@ struct Edge {
 std::optional<std::string> lacks_empty_micro_batches(const Declaration& declaration) {
   if (declaration.reduction != Reduction::kTokenMean)
     return "an empty micro-batch has no mean, and the reduction is batch-mean";
-  if (record_of(usual_objective(declaration)).needs_unbroken_samples) return "the declared loss needs a response in each sample";
+  if (record_of(usual_objective(declaration)).needs_unbroken_samples)
+    return "the declared loss needs a response in each sample";
   return lacks_uneven_counts(declaration);
 }
 

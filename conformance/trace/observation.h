@@ -14,7 +14,7 @@ namespace isoloss::conformance {
 struct StepObservation {
   std::optional<double> loss;
   Weights weights;
-  // Whatever else a feature asks for, under the names of docs/protocol.md.
+  // Whatever else a feature asks for, under the names of docs/adapters.md.
   std::map<std::string, std::vector<double>> values;
   std::map<std::string, std::string> texts;
 

@@ -4,10 +4,10 @@
 #include <set>
 
 #include "every_feature.h"
-#include "isoloss/conformance/run/describe.h"
 #include "isoloss/conformance/generate/draw.h"
-#include "isoloss/conformance/run/selection.h"
 #include "isoloss/conformance/generate/shrink.h"
+#include "isoloss/conformance/run/describe.h"
+#include "isoloss/conformance/run/selection.h"
 
 namespace isoloss::conformance {
 namespace {

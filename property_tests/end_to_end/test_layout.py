@@ -8,15 +8,12 @@ import pytest
 
 def parts_used_by(file, package):
     """Imports within functions count too."""
+    parts = {path.stem for path in package.iterdir()}
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             for alias in node.names:
                 top, *below = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
-                if (
-                    top == "isoloss"
-                    and below
-                    and ((package / below[0]).is_dir() or (package / f"{below[0]}.py").exists())
-                ):
+                if top == "isoloss" and below and below[0] in parts:
                     yield below[0]
 
 

@@ -71,7 +71,7 @@ def test_a_new_users_way_from_the_wheel_to_a_regression(root, tmp_path, uv, whee
     from_the_system = {name.partition(".")[0] for name, place in loaded if not place.startswith(str(site))}
     assert from_the_system <= {"libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libstdc++", "libutil"}
     brought = {file.name.partition("-")[0] for file in site.glob("isoloss.libs/*")}
-    assert brought <= {"libbenchmark", "libfmt", "libhwy", "libtomlplusplus"}
+    assert brought <= {"libbenchmark", "libfmt", "libhwy", "libpugixml", "libtomlplusplus"}
     assert str(root) not in run("readelf", "-d", *home.glob("lib/*/*/isoloss/bin/*isoloss*"))
 
     project.mkdir()

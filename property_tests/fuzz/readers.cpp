@@ -3,9 +3,9 @@
 #include <cstdlib>
 #include <string>
 
+#include "isoloss/conformance/case/loss_case.h"
 #include "isoloss/conformance/run/describe.h"
 #include "isoloss/conformance/subject/interruption.h"
-#include "isoloss/conformance/case/loss_case.h"
 #include "isoloss/conformance/subject/protocol.h"
 #include "isoloss/reports/diff.h"
 #include "isoloss/reports/html/page.h"

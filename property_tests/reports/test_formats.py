@@ -33,7 +33,7 @@ def test_the_released_report_opens_whole(isoloss, tmp_path, released, validate):
         lambda text: text.replace("\n", " \r\n\r\n").encode(),
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
-        lambda text: text.encode("utf-16-be"),
+        lambda text: ("\ufeff" + text).encode("utf-16-be"),
         lambda text: json.dumps(json.loads(text), sort_keys=True, separators=(",", ":")).encode(),
     ],
 )

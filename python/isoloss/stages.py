@@ -98,7 +98,7 @@ class Stage(nn.Module):
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """How a case is spread over stages. docs/your-pipeline.md describes each member."""
+    """How a case is spread over stages. docs/your-loop.md describes each member."""
 
     rank: int
     replicas: int

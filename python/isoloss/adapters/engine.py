@@ -16,7 +16,7 @@ torch.ops.load_library(str(native_file("libisoloss_engine_worker.so")))
 
 @functools.cache
 def groups(grid: tuple[tuple[int, ...], ...]) -> tuple[str, ...]:
-    """The names of this rank's group along the replicas and of its group along the stages. The grid has a row a stage."""
+    """The names of this rank's group along the replicas and along the stages. The grid has a row for each stage."""
     along = ([list(ranks) for ranks in lines] for lines in (grid, zip(*grid, strict=True)))
     own: list[Any] = [dist.new_subgroups_by_enumeration(lines)[0] for lines in along]
     return tuple(group.group_name for group in own)

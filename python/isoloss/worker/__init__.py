@@ -1,1 +1,1 @@
-"""The Python worker: imports a subject once, forks its ranks, and answers the runner (docs/protocol.md)."""
+"""The Python worker: imports a subject once, forks its ranks, and answers the runner (docs/adapters.md)."""
