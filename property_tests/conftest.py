@@ -1,7 +1,10 @@
 import dataclasses
 import json
 import os
+import shlex
 import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import jsonschema
@@ -69,16 +72,33 @@ class Run:
         return {result["verdict"] for result in self.report["results"] if variant in (None, result["variant"] or "")}
 
 
+@pytest.fixture(scope="session")
+def warm_isoloss():
+    """The command, with workers that are forked from a process which has imported torch."""
+    script = ROOT / "property_tests/warm_python.py"
+    with tempfile.TemporaryDirectory() as folder:
+        address, python = Path(folder, "socket"), Path(folder, "python")
+        python.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, [sys.executable, script, address]))} "$@"\n')
+        python.chmod(0o700)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([sys.executable, script, "serve", address], **pipes) as server:
+            server.stdout.readline()
+            launch = "import sys, isoloss.__main__ as it; sys.executable = sys.argv.pop(1); sys.exit(it.main())"
+            yield [sys.executable, "-I", "-c", launch, python]
+
+
 @pytest.fixture
-def isoloss(tmp_path, validate):
+def isoloss(tmp_path, validate, request):
     """Runs the real command in the test's folder, with these further variables."""
+    is_cold = request.node.get_closest_marker("cold") or request.config.getoption("--long")
+    program = [ROOT / ".venv/bin/isoloss"] if is_cold else request.getfixturevalue("warm_isoloss")
 
     def run(*arguments, **variables):
         file = tmp_path / "report.json"
         file.unlink(missing_ok=True)
         if arguments[:1] in (("check",), ("check-loss",), ("bench",)) and "--json" not in arguments:
             arguments = (*arguments, "--json", file)
-        command = [ROOT / ".venv/bin/isoloss", *map(str, arguments)]
+        command = [*program, *map(str, arguments)]
         environment = os.environ | {name: str(value) for name, value in variables.items()}
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=3600)
         print(done.stdout, done.stderr)

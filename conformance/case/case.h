@@ -106,7 +106,8 @@ struct Pipeline {
   bool checkpoint = false;
   std::optional<std::string> class_name;  // of the stages and of whatever holds them
 
-  // A natural call that no manual need promise: the subject may refuse it, if all ranks do so at once.
+  // Whether an input is supplied in a way that the framework's manual may not offer. The subject may then refuse it, if
+  // all ranks do so at once.
   bool is_probe() const { return labels_at != Supply::kUsual || mask_at != Supply::kUsual; }
   bool operator==(const Pipeline&) const = default;
 };

@@ -10,7 +10,7 @@
 namespace isoloss::conformance {
 namespace {
 
-// No name is better than a wrong name.
+// Gives nothing if two explanations fit, since a wrong name would mislead more than a missing one.
 std::vector<std::string> name_faults(const FailedTrial& failed) {
   const bool is_wrong_value = failed.judgement.aspect == Aspect::kLoss || failed.judgement.aspect == Aspect::kUpdate;
   // With the wrong labels, no case comes out right, and so no other hypothesis can be tested.

@@ -96,7 +96,7 @@ class Probes {
     return !is_whole(again) || !(std::abs(reported_loss(again) - reported_loss(first)) <= tolerance);
   }
 
-  // Of those that have not differed so far. A wrong divisor is no difference, but a fault.
+  // Each is true only for the first probe that shows a difference. A wrong divisor is a fault, and no difference.
   bool loss_differs(const Rows& rows) {
     return !found_.in_loss && !has_proportional_loss(trials_, rows) && !has_imprecise_loss();
   }
@@ -118,7 +118,7 @@ class Probes {
     add(kBoth,
         fmt::format("Its objective differs: it reports {:.6f} where the mean cross-entropy is {:.6f}, as with a "
                     "z-loss, label smoothing, token weights or dropout. Switch that off for the check, or declare "
-                    "label_smoothing.",
+                    "label_smoothing; for a Trainer, give --option label_smoothing_factor.",
                     reported_loss(trial), trial.expected[0].exact.loss));
   }
 

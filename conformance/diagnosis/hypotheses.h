@@ -10,7 +10,7 @@ namespace isoloss::conformance {
 struct Hypothesis {
   const char* fault;
   bool (*holds)(const FailedTrial&);
-  // Its test has runs of its own, which no other such fault could explain. So several of them may be named together.
+  // An independent fault is tested on cases that isolate it, so several such faults may be named together.
   bool is_independent = false;
 };
 

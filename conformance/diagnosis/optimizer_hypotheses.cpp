@@ -44,7 +44,8 @@ bool gradient_not_cleared(const FailedTrial& failed) {
   });
 }
 
-// It takes both clipping and a second micro-batch, and turns the update. A wrong limit would only change its length.
+// The failure needs both clipping and a second micro-batch, and the update points in another direction. A wrong limit
+// would only change its length.
 bool clip_in_window(const FailedTrial& failed) {
   if (!is_wrong_update(failed) || !failed.c().max_grad_norm || failed.c().accumulation_steps == 1) return false;
   const auto is_turned = [&](int variation) {

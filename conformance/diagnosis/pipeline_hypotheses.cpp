@@ -76,7 +76,7 @@ void unname(Case& c) { c.pipeline->class_name.reset(); }
 
 bool name_dependent(const FailedTrial& failed) { return failed.c().pipeline && failed.is_cured_by(unname); }
 
-// It takes that value, but neither a name nor a second micro-batch.
+// The failure needs the second value at the boundary. It needs neither a class name nor a second micro-batch.
 bool boundary_assumption(const FailedTrial& failed) {
   if (!has_stages(failed) || !failed.is_cured_by([](Case& c) { c.pipeline->cargo.reset(); })) return false;
   return failed.is_wrong_in(failed.edited([](Case& c) {

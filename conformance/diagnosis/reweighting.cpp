@@ -1,3 +1,6 @@
+// Most faults only give micro-batches the wrong weights. Each hypothesis of weightings.cpp predicts those weights, and
+// so the loss and the update. This file keeps the hypotheses that predict the counterexample, and then runs splits on
+// which look-alikes differ.
 #include "isoloss/conformance/diagnosis/reweighting.h"
 
 #include <algorithm>
@@ -116,7 +119,8 @@ Case probe(const FailedTrial& failed, int replicas, int length, bool short_windo
   return c;
 }
 
-// They have ranks and a short window only if the counterexample does, since the subject may have other faults there.
+// The probes have several ranks or a short window only if the counterexample does, since the subject may have other
+// faults there.
 std::vector<Case> probes(const FailedTrial& failed) {
   const int most =
       failed.c().replicas() == 1 ? 1 : failed.trials.runner().declaration().max_world / failed.c().stages();

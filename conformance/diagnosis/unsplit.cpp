@@ -49,7 +49,7 @@ bool trains_on(TrialCache& trials, const Rows& rows, const std::function<void(Mi
     edit(edited[0][0]);
     const Evaluation instead = evaluate_instead(trials, *trial, 0, edited);
     const bool has_its_loss = std::abs(reported_loss(*trial) - instead.loss) <= 4 * trial->expected[0].loss_tolerance;
-    // Either will do: the divisor may be off, or the optimizer another.
+    // A match of the loss or of the update is enough, since a wrong divisor or another optimizer may spoil the other.
     if (!factor_of(*trial, 0, instead.gradient) && !(has_its_loss && judge_loss(*trial).fails())) return false;
   }
   return true;

@@ -211,7 +211,7 @@ std::vector<Case> smaller_cases(const Case& c) {
     shrink_evaluation(c, candidates);
     shrink_settings(candidates);
   } else {
-    // Each try that still hangs costs a second or more, and the least of all cases usually does.
+    // The smallest case comes first: it usually still hangs, and each try that hangs costs a second or more.
     if (c.pipeline) {
       candidates.add([](Case& next) {
         next.steps.assign(1, Step(1, Window(1, plain_micro_batch(next.steps[0][0][0], 1))));
@@ -245,7 +245,7 @@ std::vector<LossCase> smaller_cases(const LossCase& c) {
   for (const int rows : {1, 2, 3, c.rows / 2}) {
     if (rows <= c.rows) add(rows, one_ignored, c.vocab);
   }
-  // Without leaving the multiples of 64, if it is one: an odd size would bring in another kind of fault.
+  // A vocabulary keeps its remainder by 64, since another remainder could bring in another fault.
   for (const int vocab : {64 * c.shards + c.vocab % 64, c.vocab / 128 * 64 + c.vocab % 64}) {
     if (vocab < c.vocab) add(c.rows, c.ignored, vocab);
   }

@@ -13,7 +13,7 @@ double noise(const Case& c, int token, int purpose) {
   return static_cast<double>(bits >> 48U) / 65536;
 }
 
-// Never empty, and unrelated to the labels.
+// The positions that the value term covers. There is always one, and they are unrelated to the labels.
 std::vector<double> value_mask(const Sample& sample) {
   std::vector<double> mask;
   for (int t = 0; t + 1 < sample.length(); ++t) {

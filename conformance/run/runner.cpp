@@ -1,3 +1,5 @@
+// Draws the cases of each selected scenario and runs them. A case is judged by every property of its suite that covers
+// it, so one run serves several properties. recorder.h takes over from there.
 #include "isoloss/conformance/run/runner.h"
 
 #include <fmt/format.h>

@@ -12,7 +12,7 @@ std::atomic<int> caught{0};
 std::atomic<std::time_t> caught_at{0};
 std::string inner_reason;
 
-// Launchers send one signal to the process and the same to its group, which is no sign of impatience.
+// Launchers send a signal to the process and again to its group. Only a later signal means that the user will not wait.
 void on_signal(int number) {
   const std::time_t now = std::time(nullptr);
   if (caught == 0) {

@@ -14,7 +14,7 @@ class Interrupted : public std::runtime_error {
 // remove their files. Another signal, seconds later, ends the process at once.
 void catch_interruptions();
 
-// The same from within, such as when a node is lost.
+// Interrupts the run without a signal, as when a node is lost.
 [[noreturn]] void interrupt(const std::string& reason);
 
 void throw_if_interrupted();

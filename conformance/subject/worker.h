@@ -22,7 +22,7 @@ class Worker {
                   const Task& task = {});
   std::optional<std::string> script(const std::string& variant, const Case& c, const ReproFacts& failure);
 
-  // The same three for requests that the caller has written.
+  // `load`, `run` and `script` for a request whose JSON the caller has written.
   LoadReply start();
   Observation run(const std::string& request, int world_size, Seconds timeout);
   std::optional<std::string> script(const std::string& request);

@@ -22,7 +22,7 @@ std::optional<std::string> lacks_uneven_counts(const Declaration& declaration);
 // Two in the first case, if the subject can have as many.
 int draw_world_size(const Declaration& declaration);
 
-// For a scenario that is about something else. They are mostly uneven, and always so in the first case. A subject that
+// The counts for a scenario that is not about them: mostly uneven, and always so in the first case. A subject that
 // is known to average means gets equal counts, or that fault would hide the one that is sought.
 Counts draw_usual_counts(const Declaration& declaration);
 

@@ -130,15 +130,19 @@ Property property_of(const Twist& twist) {
   return {scenario.name, twist.claim, scenario, twist.judge};
 }
 
+// Only a layer reads the mask. And a value that rescales the hidden state would go unnoticed if the last norm came
+// next.
+void keep_a_layer_after_the_first_cut(Case& c) {
+  c.pipeline->cuts.front() = std::min(c.pipeline->cuts.front(), c.model.layers - 1);
+}
+
 Twist supplied(const std::string& input, Supply Pipeline::* place, Supply supply) {
   return {fmt::format("{}-at-{}", input, supply == Supply::kEverywhere ? "all" : name_of(supply)),
           fmt::format("each reader gets its own micro-batch's {} when they are supplied there",
                       input == "mask" ? "masks" : input),
           [=](Case& c) {
             (*c.pipeline).*place = supply;
-            // A stage after the first must read the mask.
-            c.pipeline->cuts.back() =
-                std::min(c.pipeline->cuts.back(), c.stages() > 2 ? c.model.layers : c.model.layers - 1);
+            keep_a_layer_after_the_first_cut(c);
           },
           [=](const Case& c) { return (*c.pipeline).*place == supply; },
           needs_stages(2, [=](const Declaration& declaration) -> std::optional<std::string> {
@@ -149,15 +153,20 @@ Twist supplied(const std::string& input, Supply Pipeline::* place, Supply supply
 
 Twist carrying(Cargo cargo) {
   return {fmt::format("{}-value", name_of(cargo)), "such a value crosses each boundary intact",
-          [=](Case& c) { c.pipeline->cargo = cargo; },
+          [=](Case& c) {
+            c.pipeline->cargo = cargo;
+            keep_a_layer_after_the_first_cut(c);
+          },
           [=](const Case& c) { return c.pipeline->cargo == cargo && !c.pipeline->class_name; }};
 }
 
 // DeepSpeed treats the first two names specially, and Megatron's forks use the third.
 Twist renamed(const std::string& name, Cargo cargo) {
-  return {name, fmt::format("renaming classes changes nothing, with a {} value last at each boundary", name_of(cargo)),
+  return {name,
+          fmt::format("renaming classes changes nothing, with the {} value last at each boundary", name_of(cargo)),
           [=](Case& c) {
             c.pipeline->cargo = cargo;
+            keep_a_layer_after_the_first_cut(c);
             c.pipeline->class_name =
                 in_turn<std::string>({"GPT2ModelPipe", "ParallelTransformerLayerPipe", "GPTModelPipe", "Anything"});
           },

@@ -22,7 +22,7 @@ struct Axis {
 // target.
 std::vector<Property> split_properties(const Axis& axis);
 
-// The mixture, which covers every case on the axis.
+// The scenario that mixes all edges, and so covers every case on the axis.
 Scenario any_split(const Axis& axis);
 
 }  // namespace isoloss::conformance

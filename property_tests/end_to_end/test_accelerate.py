@@ -47,6 +47,7 @@ def test_the_user_may_ask_for_the_mean_of_means(isoloss):
     assert (run.status, run.verdicts(), run.verdicts("token-count")) == (0, {"pass"}, set())
 
 
+@pytest.mark.long
 def test_a_release_with_another_api_is_an_error_with_its_version(isoloss, environment):
     run = isoloss("check", "accelerate", "--python", environment("accelerate-0.26", "accelerate==0.26.0"))
     assert run.status == 3

@@ -76,7 +76,7 @@ def test_an_earlier_report_is_not_taken_for_this_runs(check, tmp_path):
 
 
 def test_a_huge_summary_is_cut_to_what_github_takes(check, tmp_path):
-    gone = [{"subject": f"{'ü' * 100}{n}", "property": "a/b", "verdict": "pass", "cases": 1} for n in range(6000)]
+    gone = [{"subject": f"{'ü' * 6000}{n}", "property": "a/b", "verdict": "pass", "cases": 1} for n in range(100)]
     (tmp_path / "old.json").write_text(json.dumps({"schema": "isoloss.report/1", "results": gone}))
     check(arguments=QUICK, baseline="old.json")
     assert (tmp_path / "isoloss-out/diff.md").stat().st_size > 2**20

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.cold
+
 BROKEN = f"{Path(__file__).parents[1]}/planted/broken.py:train"
 ONE = ("--property", "accumulation/equal-tokens-loss", "--shrink-time", "0")
 
@@ -51,8 +53,9 @@ def test_a_broken_subject_gets_the_right_verdict(isoloss, tmp_path, suite, ways)
     for name, (verdict, message, details) in ways.items():
         (result,) = run.results(variant=name).values()
         assert result["verdict"] == verdict, name
-        assert message in (result["message"] or "")
-        assert details in (result["details"] or "")
+        assert message in result["message"] if message else result["message"] is None
+        if details:
+            assert details in result["details"]
     assert all(log.stat().st_size < 2.1 * 2**20 for log in tmp_path.glob("isoloss-out/*.log"))
 
 

@@ -35,6 +35,7 @@ def test_a_planted_fault_is_caught_and_named(isoloss, name):
     assert {result["diagnosis"]["fault"] for result in run.report["results"]} == {fault}
 
 
+@pytest.mark.cold
 def test_every_property_has_a_planted_fault(isoloss, tmp_path):
     """The two that bind only our ops are shown on an op that has been replaced."""
     (tmp_path / "sitecustomize.py").write_text(

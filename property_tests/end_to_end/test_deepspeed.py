@@ -36,7 +36,7 @@ def assert_divided_by_the_factor(result):
         (("deepspeed", "--variant=zero2-fp32"), "accumulation/equal-tokens", "micro-batch-lost"),
         (("deepspeed", "--variant=zero0-bf16"), "world/several-steps", "gradient-not-cleared"),
         (("deepspeed", "--variant=zero3-fp32"), "outputs/unused-parameter", None),
-        (("deepspeed-pipeline", "--variant="), "world/equal-tokens", "not-divided"),
+        (("deepspeed-pipeline", "--variant", ""), "world/equal-tokens", "not-divided"),
     ],
 )
 def test_0_18_0_gets_four_updates_wrong(isoloss, deepspeed_0_18, subject, wrong, fault):
@@ -54,9 +54,10 @@ def test_0_18_0_is_right_at_zero_1(isoloss, deepspeed_0_18):
 
 
 @pytest.mark.findings
-def test_0_19_5_divides_twice_behind_a_tuple_and_by_the_fp16_factor(isoloss, long, environment):
+@pytest.mark.long
+def test_0_19_5_divides_twice_behind_a_tuple_and_by_the_fp16_factor(isoloss, environment):
     python = environment("deepspeed-0.19.5", "deepspeed==0.19.5")
-    stages = (0, 1, 2, 3) if long else (0, 3)
+    stages = range(4)
     names = [f"zero{stage}-{dtype}" for stage in stages for dtype in ("fp32", "fp16")]
     forms = [f"--property=outputs/{form}-*" for form in ("scalar", "tuple", "dict")]
     equal = "--property=accumulation/equal-tokens-*"

@@ -1,3 +1,7 @@
+import pytest
+
+
+@pytest.mark.cold
 def test_the_right_loop_passes_and_the_wrong_one_fails(isoloss, root, long):
     for seed in range(20 if long else 1):
         right = isoloss("check", f"{root}/examples/right_loop.py:train", "--seed", seed)
@@ -8,7 +12,7 @@ def test_the_right_loop_passes_and_the_wrong_one_fails(isoloss, root, long):
         wrong = isoloss("check", f"{root}/examples/wrong_loop.py:train", "--seed", seed)
         assert wrong.status == 1
         assert {"accumulation/uneven-tokens-loss", "world/uneven-tokens-update"} <= wrong.results("fail").keys()
-        assert wrong.causes().keys() == {"mean-of-means"}
+        assert wrong.causes().keys() == {"mean-of-means", "empty-batch-nan"}
         assert {"accumulation/equal-tokens-loss", "world/several-steps-update"} <= wrong.results("pass").keys()
 
 

@@ -86,7 +86,7 @@ for name in isoloss.declaration.LOSSES:
 
 def test_each_feature_and_each_loss_is_exercised_when_declared_alone(isoloss, tmp_path):
     subject = subject_file(tmp_path, SABOTAGE)
-    suites = [f"--suite={name}" for name in ("outputs", "objectives", "scaling", "state", "pipeline")]
+    suites = [f"--property={name}/*" for name in ("outputs", "objectives", "scaling", "state", "pipeline")]
     run = isoloss("check", subject, *suites, "--property", "accumulation/equal-tokens-update", *QUICK)
     assert [name for name in (*FEATURES, *LOSSES) if "fail" not in run.verdicts(name)] == []
 

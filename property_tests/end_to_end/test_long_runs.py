@@ -19,6 +19,7 @@ def train(case):
 """
 
 
+@pytest.mark.cold
 def test_memory_and_descriptors_of_rank_worker_and_runner_stay_flat(isoloss, root, tmp_path):
     (tmp_path / "loop.py").write_text(WATCHED.format(root=root))
     assert (

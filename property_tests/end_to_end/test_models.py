@@ -217,6 +217,7 @@ def test_a_hub_id_downloads_only_its_configuration(prepare, tmp_path, monkeypatc
     assert [file.name for file in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
 
 
+@pytest.mark.long
 def test_a_hub_id_runs_with_its_real_weights(isoloss, tmp_path):
     # Trainer counts GPT-2's first label, and diagnosing that at this size takes minutes.
     (tmp_path / "collator.py").write_text(NO_FIRST_LABEL)
@@ -281,6 +282,7 @@ def transformers_5_17(environment):
 
 
 @pytest.mark.findings
+@pytest.mark.long
 def test_trainer_5_17_multiplies_robertas_loss_by_the_accumulation_count(isoloss, transformers_5_17):
     run = isoloss("check", "hf-trainer", "--model", "RobertaForMaskedLM", "--python", transformers_5_17, *EQUAL, *QUICK)
     assert run.status == 1

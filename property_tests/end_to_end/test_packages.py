@@ -57,6 +57,7 @@ def older_torch(tmp_path, uv):
     return home
 
 
+@pytest.mark.long
 def test_a_new_users_way_from_the_wheel_to_a_regression(root, tmp_path, uv, wheel):
     assert f"torch{metadata.version('torch').replace('+', '.')}" in wheel.name
     home, project = tmp_path / "env", tmp_path / "project"

@@ -37,7 +37,7 @@ def test_torch_pipelining_routes_no_keyword(isoloss, long, environment):
             assert "waiting" in failure["message"]
         for variant in ("manual", "traced"):
             assert run.results("pass", variant).keys() >= SPLITS
-            assert not long or pipeline(run, "pass", variant).keys() >= PLAIN
+            assert pipeline(run, "pass", variant).keys() >= PLAIN & pipeline(run, None, variant).keys()
 
 
 def test_deepspeed_casts_and_deadlocks_by_class_name(isoloss, long, environment):

@@ -1,6 +1,7 @@
 """Every property catches a planted fault, and passes the loop in which the faults are planted."""
 
 import fnmatch
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,33 +16,29 @@ import pipeline_faults  # noqa: E402
 SUITES = ("accumulation", "world", "outputs", "objectives", "scaling", "precision", "state")
 
 
-@pytest.mark.parametrize("suite", [*SUITES, "pipeline"])
-def test_every_property_catches_a_planted_fault(isoloss, suite):
-    module = pipeline_faults if suite == "pipeline" else faults
-    patterns = {
-        name: [each for each in fault.caught_by if each.startswith(suite)] for name, fault in module.PLANTED.items()
-    }
-    variants = [f"--variant={name}" for name in patterns if patterns[name]]
-    limits = ("--max-world", 3, "--cases", 2) if suite == "pipeline" else ("--max-world", 2)
-    run = isoloss("check", f"{module.__file__}:train", "--suite", suite, "--shrink-time", 0, *limits, *variants)
-    caught = set()
-    for name in patterns:
-        for pattern in patterns[name]:
-            due = set(fnmatch.filter(run.results(), pattern))
-            assert due, pattern
-            assert due <= run.results("fail", name).keys(), name
-            caught |= due
-    assert caught == run.results().keys()
+@pytest.mark.parametrize("suites", [SUITES[:1], SUITES[1:2], SUITES[2:], ("pipeline",)], ids=lambda each: each[0])
+def test_every_property_catches_a_planted_fault_and_none_gets_a_wrong_name(isoloss, suites):
+    """Each fault runs only on the properties that it says must catch it."""
+    module = pipeline_faults if "pipeline" in suites else faults
+    chosen = [f"--suite={suite}" for suite in suites]
+    run = isoloss("check", f"{module.__file__}:train", *chosen, "--shrink-time", 0, "--max-world", 3, "--cases", 3)
+    names = isoloss("check", *chosen, "--dry-run").out.split()
+    assert run.results("fail").keys() == set(names)
+    for name, planted in module.PLANTED.items():
+        due = {each for pattern in planted.caught_by for each in fnmatch.filter(names, pattern)}
+        assert run.results("fail", name).keys() == due, name
+        named = {cause["id"] for each in run.results("fail", name).values() for cause in each["diagnosis"]["causes"]}
+        ids = set((planted.fault or "").split())
+        assert named == ids if due & set(fnmatch.filter(names, planted.caught_by[0])) else named <= ids, name
 
 
-def test_the_loop_without_a_fault_passes(isoloss):
-    suites = [f"--suite={suite}" for suite in SUITES]
-    run = isoloss("check", f"{FOLDER}/right_loops.py:train", "--variant", "manual-all-reduce", *suites)
+@pytest.mark.parametrize(("variant", "suites"), [("manual-all-reduce", SUITES), ("pipeline", ("pipeline",))])
+def test_the_loop_without_a_fault_passes(isoloss, variant, suites):
+    chosen = [f"--suite={suite}" for suite in suites]
+    run = isoloss("check", f"{FOLDER}/right_loops.py:train", "--variant", variant, *chosen, "--cases", 2)
     assert run.verdicts() == {"pass"}
 
 
-def test_the_pipeline_without_a_fault_passes(isoloss):
-    run = isoloss(
-        "check", f"{FOLDER}/right_loops.py:train", "--variant", "pipeline", "--suite", "pipeline", "--cases", 3
-    )
-    assert run.verdicts() == {"pass"}
+@pytest.mark.long
+def test_the_scorecard_has_no_miss_and_no_false_alarm(root):
+    subprocess.run([root / "build/bin/scorecard", "--seeds", "1", "--cases", "1"], check=True)

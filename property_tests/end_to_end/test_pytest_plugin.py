@@ -32,5 +32,5 @@ def test_each_check_runs_once_however_the_tests_are_dealt_out(tmp_path, mode):
     assert "6 passed" in done.stdout, done.stdout + done.stderr
     assert (tmp_path / "runs").read_text() == "xx"
     if mode == "loadgroup":
-        places = re.findall(r"\[(gw\d)\].* PASSED .*@(isoloss-\w+)", done.stdout)
+        places = re.findall(r"\[(gw\d)\].* PASSED .*?(test_it\[|isoloss\[)", done.stdout)
         assert (len(places), len(set(places))) == (6, 2)

@@ -88,6 +88,7 @@ def test_a_mean_of_means_is_shrunk_named_shown_and_replayed(isoloss, root, tmp_p
                 "replicas-diverge": "world/replicas-agree",
                 "output-altered": "outputs/unchanged",
                 "momentum-not-restored": "state/resume-update",
+                "empty-step-nan": "accumulation/empty-step-finite",
                 "short-window-dropped": "accumulation/short-window-loss",
             },
         ),
@@ -103,11 +104,16 @@ def test_each_kind_of_failure_has_a_script_that_tells_broken_from_mended(
     isoloss, tmp_path, long, module, source, right, sample
 ):
     shutil.copytree(PLANTED, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "mine.py").write_text(f"from {module} import train\n")
-    chosen = [f"--variant={name}" for name in sample] + [f"--property={name}" for name in sample.values()]
-    run = isoloss("check", "mine.py:train", "--max-world", 3, "--shrink-time", 0, *(("--cases", 2) if long else chosen))
-    failures = [each for each in run.report["results"] if each["verdict"] in ("fail", "hang")]
-    scripts = [each["repro"] for each in failures if long or sample[each["variant"]] == each["property"]]
+    # One variant for each sample, with just its property.
+    few = "".join(
+        f"isoloss.subject(**vars(known[{name!r}]) | dict(focus={focus!r}))(few)\n" for name, focus in sample.items()
+    )
+    few = (
+        "import isoloss\nknown = {each.variant: each for each in train.__isoloss__}\ndef few(case): train(case)\n" + few
+    )
+    (tmp_path / "mine.py").write_text(f"from {module} import train\n{few}")
+    run = isoloss("check", f"mine.py:{'train' if long else 'few'}", "--max-world", 3, "--shrink-time", 0, "--cases", 2)
+    scripts = [each["repro"] for each in run.report["results"] if each["verdict"] in ("fail", "hang")]
     assert len(scripts) >= len(sample)
 
     def statuses():
@@ -115,12 +121,12 @@ def test_each_kind_of_failure_has_a_script_that_tells_broken_from_mended(
         return dict(zip(scripts, map(int, output.split()), strict=True))
 
     assert statuses() == dict.fromkeys(scripts, 1)
-    (tmp_path / "mine.py").write_text(MENDED.format(module=module, source=source, right=right))
+    (tmp_path / "mine.py").write_text(MENDED.format(module=module, source=source, right=right) + few)
     assert statuses() == dict.fromkeys(scripts, 0)
 
 
 def test_a_frameworks_script_needs_only_that_framework(isoloss, tmp_path, bare_python):
-    run = isoloss("check", "accelerate", "--property", "world/short-window-update", "--cases", 1)
+    run = isoloss("check", "accelerate", "--property", "world/short-window-update", "--variant", "", "--cases", 1)
     (result,) = run.report["results"]
     assert result["diagnosis"]["fault"] == "short-window-divisor"
     assert run_script(bare_python, result["repro"], tmp_path).returncode == 1

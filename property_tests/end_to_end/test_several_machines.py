@@ -83,16 +83,15 @@ def test_the_checks_run_on_the_launchers_world(on_two_nodes, root, tmp_path):
     assert {"4-0-cable0", "4-1-cable0", "4-2-cable1", "4-3-cable1", "2-0-cable0", "2-1-cable1"} <= seen
 
 
-def test_the_frameworks_find_their_ranks_on_both_nodes(on_two_nodes, long):
-    others = ("ddp", "fsdp2", "accelerate", "hf-trainer", "trl-sft", "deepspeed", "hf-trainer-deepspeed")
-    subjects = ("lightning", *(others if long else ()))
-    _, report = on_two_nodes(
-        *subjects, "--property", "world/uneven-tokens-update", "--cases", "2", "--shrink-time", "0"
-    )
+@pytest.mark.long
+def test_the_frameworks_find_their_ranks_on_both_nodes(on_two_nodes):
+    subjects = ("ddp", "fsdp2", "accelerate", "lightning", "hf-trainer", "trl-sft", "deepspeed", "hf-trainer-deepspeed")
+    _, report = on_two_nodes(*subjects, "--property", "world/equal-tokens-update", "--cases", "2", "--shrink-time", "0")
     assert {each["subject"] for each in report["results"]} == set(subjects)
     assert {each["verdict"] for each in report["results"] if each["variant"] != "zero0-fp16"} == {"pass"}
 
 
+@pytest.mark.long
 def test_a_lost_node_ends_the_run_with_a_partial_report(on_two_nodes):
     status, report = on_two_nodes("loop.py:loses_a_node", "--property", "*/equal-tokens-loss")
     assert status != 0

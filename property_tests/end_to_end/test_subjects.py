@@ -17,6 +17,7 @@ def test_the_engine_passes_every_suite_over_gloo(isoloss, long):
     assert run.verdicts() == {"pass"}
 
 
+@pytest.mark.cold
 def test_cuda_without_a_gpu_is_a_clear_error(isoloss, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     run = isoloss("check", "engine", "--device", "cuda")

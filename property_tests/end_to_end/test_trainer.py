@@ -55,7 +55,8 @@ def test_4_45_takes_a_mean_of_means(isoloss, long, environment):
 
 
 @pytest.mark.findings
-def test_5_17_is_right_for_llama(isoloss, long, environment):
+@pytest.mark.long
+def test_5_17_is_right_for_llama(isoloss, environment):
     python = environment("transformers-5.17", "transformers==5.17.0", "accelerate==1.13.0")
     run = isoloss(
         "check",
@@ -63,7 +64,6 @@ def test_5_17_is_right_for_llama(isoloss, long, environment):
         "--python",
         python / "bin/python",
         "--variant=training",
-        *(() if long else (*ONLY_UNEVEN, *SMALL)),
     )
     assert run.status == 0
     assert run.report["subjects"][0]["versions"]["transformers"] == "5.17.0"

@@ -60,21 +60,22 @@ def has_ended(pid):
     return False
 
 
-def test_all_steps_run_and_a_missing_peer_is_named(isoloss, script, read, tmp_path, monkeypatch):
+def test_all_steps_run_and_a_missing_peer_is_named(isoloss, script, read, tmp_path, monkeypatch, long):
     (tmp_path / "quack.py").touch()
+    command = [script, "--device", "cpu", "--minutes", "60", *(() if long else ("--only", "unscale"))]
     with monkeypatch.context() as patch:
         patch.setenv("PYTHONPATH", str(tmp_path))
-        done = subprocess.run([script, "--device", "cpu", "--minutes", "60"], capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     report, verdicts = read()
     assert [step for step, verdict in verdicts.items() if verdict != "pass"] == ["graph", "memcheck", "racecheck"]
     assert {"float64", "sharded", "engine-step"} < verdicts.keys()
     assert "partial" not in report
     ours = [row for row in report["benchmarks"] if row["role"] == "ours"]
-    assert len(ours) == 10
+    assert len(ours) == (10 if long else 1)
     assert all(row["correct"] and row["seconds"] > 0 for row in ours)
     shown = isoloss("render", "gpu-check.json").out
-    assert "torch.compile" in shown
+    assert ("torch.compile" if long else "unscale_check_norm") in shown
     for text in (done.stderr, shown):
         assert "the peer Liger is not installed; `pip install liger-kernel` adds it" in text
         assert "QuACK" not in text

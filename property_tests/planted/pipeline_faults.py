@@ -101,9 +101,11 @@ class MaskForFirstStageOnly(Pipe):
 @uncatalogued("value-of-first-micro-batch", "pipeline/[bifg]*-value pipeline/scalar-value")
 class ValueOfFirstMicroBatch(Pipe):
     def arguments(self, inputs, received):
-        stale = {
-            name: vars(self).setdefault(name, value.detach()) for name, value in received.items() if is_cargo(name)
-        }
+        stale = {}
+        for name in filter(is_cargo, received):
+            value = received[name]
+            first = vars(self).setdefault(name, value.detach())
+            stale[name] = first + (value - value.detach()) if value.requires_grad else first
         return super().arguments(inputs, received | stale)
 
 

@@ -23,7 +23,8 @@ class Registry(dict):
         def register(loop):
             self[name] = Planted(loop, fault, tuple(caught_by.split()))
             note = f"{name} | {fault or ''} | {caught_by}"  # for the scorecard
-            isoloss.subject(variant=name, notes=(note,) if caught_by else (), **declared)(self.train)
+            notes = (note,) if caught_by else ()
+            isoloss.subject(variant=name, notes=notes, focus=caught_by, **declared)(self.train)
             return loop
 
         return register

@@ -45,7 +45,10 @@ def project(tmp_path, released):
         ((*CHECK, "--json", "imported.py"), "it names a source file"),
         ((*CHECK, "--json", "settings"), "it is the project's settings"),
         ((*CHECK, "--known-failures", "known.txt", "--json", "known.txt"), "it is the file of --known-failures"),
-        ((*CHECK, "--known-failures=new.json", "--update-known-failures", "--json=ahead"), "file of --known-failures"),
+        (
+            (*CHECK, "--known-failures=new.json", "--update-known-failures", "--json", "ahead"),
+            "file of --known-failures",
+        ),
         ((*CHECK, "--known-failures", "hard", "--update-known-failures"), "it is the file of loop.py:train"),
         ((*CHECK, "--json", "new.json", "--html", "here/ahead"), "it is the file of --json"),
         ((*CHECK, "--model", "model", "--json", "model/config.json"), "it is part of the model"),

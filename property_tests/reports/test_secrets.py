@@ -58,7 +58,9 @@ def test_variables_are_hidden_by_their_name_or_their_spelling(tell):
         "SOME_KEY": "swordfishi",
     }
     within = {"PROXY": "http://me:swordfishf@proxy.invalid", "DSN": "host=db password=swordfishg"}
-    _, text = tell([*variables.values(), "swordfishf", "swordfishg"], **variables, **within, PLAIN="swordfishh")
+    _, text = tell(
+        [*variables.values(), "swordfishf", "swordfishg", within["PROXY"]], **variables, **within, PLAIN="swordfishh"
+    )
     assert "sword" not in text
     assert "http://[hidden]@proxy.invalid" in text
 
@@ -90,7 +92,7 @@ def test_options_are_hidden_value_by_value(tell, tmp_path):
         "more = \"{'secret': 'swordfishd'}\"\nurl = 'https://me:swordfishe@db.invalid'"
     )
     run, text = tell(["swordfish\nb", "20481024", *(f"swordfish{each}" for each in "acde")])
-    assert "sword" not in text
+    assert "swordfish" not in text
     assert "20481024" not in text
     assert run.report["invocation"]["options_file"] == "pyproject.toml"
     assert run.report["invocation"]["options"] == [
@@ -155,7 +157,7 @@ def test_scripts_and_replays_stay_true(isoloss, root, tmp_path):
     run = isoloss(*check, "--option=label_key=labels", login, *FORMATS)
     (result,) = run.report["results"]
     assert result["diagnosis"]["fault"] == "mean-of-means"
-    assert "sword" not in written(run, tmp_path)
+    assert "swordfish" not in written(run, tmp_path)
     status, complaint = script(result)
     assert (status, "the option 'login' held a secret" in complaint) == (2, True)
     (tmp_path / "loop.py").write_text(right.replace(start, needs))

@@ -21,14 +21,15 @@ TEST(Capture, NoTensorOnTheCpuIsFrozenIntoAGraph) {
   const at::Tensor logits = at::empty({3, 3}, at::kMeta);
   const at::Tensor labels = at::empty({3}, logits.options().dtype(at::kLong));
   const at::Tensor number = at::ones({});
-  EXPECT_NO_THROW(cross_entropy(logits, labels, {.normalizer = number}));
-
-  capturing = true;
-  EXPECT_NO_THROW(cross_entropy(logits, labels));
   const auto says = [](const char* text) { return testing::ThrowsMessage<c10::Error>(testing::HasSubstr(text)); };
   const auto refuses = says("in a CUDA graph, normalizer must be on meta");
+  // A call that passes the checks goes on to ask for the data, of which a meta tensor has none.
+  const auto accepts = says("its data is not allocated");
+  EXPECT_THAT([&] { cross_entropy(logits, labels, {.normalizer = number}); }, accepts);
+
+  capturing = true;
   EXPECT_THAT([&] { cross_entropy(logits, labels, {.normalizer = number}); }, refuses);
-  EXPECT_THAT([&] { cross_entropy(logits, labels, {.normalizer = number.to(at::kMeta)}); }, testing::Not(refuses));
+  EXPECT_THAT([&] { cross_entropy(logits, labels, {.normalizer = number.to(at::kMeta)}); }, accepts);
   EXPECT_THAT([&] { cross_entropy_and_grad(logits, labels, {.normalizer = number}); }, refuses);
   EXPECT_THAT([&] { linear_cross_entropy(logits, logits, labels, {}, {.normalizer = number}); }, refuses);
   EXPECT_THAT([&] { unscale_check_norm({logits}, number); }, says("must be on cpu with inverse_scale"));

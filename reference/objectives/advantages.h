@@ -1,7 +1,6 @@
 #pragma once
 
 #include "isoloss/reference/objectives/inputs.h"
-#include "isoloss/reference/rlhf.h"
 
 namespace isoloss::reference::objectives {
 

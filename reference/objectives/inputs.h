@@ -4,6 +4,7 @@
 
 #include "isoloss/reference/cross_entropy.h"
 #include "isoloss/reference/objective.h"
+#include "isoloss/reference/rlhf.h"
 
 namespace isoloss::reference::objectives {
 

@@ -10,7 +10,8 @@ Edit = tuple[int, int, str]
 
 _UNKNOWN = object()
 _PURE = (ast.Name, ast.Attribute, ast.Constant, ast.Compare, ast.BoolOp, ast.UnaryOp, ast.Subscript, ast.Tuple)
-# Calls and exceptions by which an adapter makes sure that a case ran as asked. The failure has passed them.
+# Calls and exceptions by which an adapter makes sure that a case ran as asked.
+# A confirmed failure got past all of them, so its script leaves them out.
 _GUARDS = re.compile(r"(expect|require)_\w+|setting_up")
 _VERDICTS = ("SetupError", "Unsupported")
 

@@ -21,7 +21,7 @@ from isoloss.native import BuildMismatch
 from isoloss.process.tracebacks import one_line, subject_traceback
 
 # Reported for a user's loop that imports them.
-_FRAMEWORKS = ("torch", "transformers", "accelerate", "trl", "lightning", "deepspeed")
+FRAMEWORKS = ("torch", "transformers", "accelerate", "trl", "lightning", "deepspeed")
 
 
 def description(subject: Subject) -> dict[str, Any]:
@@ -154,7 +154,7 @@ def _import_loss(name: str) -> Subject:
         function = losses.find(name)
     except BuildMismatch as error:
         raise LoadError("error", str(error)) from None
-    versions = _versions(each for each in _FRAMEWORKS if each in sys.modules)
+    versions = _versions(each for each in FRAMEWORKS if each in sys.modules)
     return Subject(name, None, function, {"": Declaration()}, versions, is_adapter=False, models=None, is_loss=True)
 
 
@@ -177,7 +177,7 @@ def _import(request: dict[str, Any]) -> Subject:
     if name != "engine":
         # Every rank's first optimizer would spend seconds on this.
         import torch._dynamo  # noqa: F401
-    packages = ("torch", *adapter.packages) if adapter else [each for each in _FRAMEWORKS if each in sys.modules]
+    packages = ("torch", *adapter.packages) if adapter else [each for each in FRAMEWORKS if each in sys.modules]
     versions = _versions(packages) | ({} if adapter or ":" in name else _plugin_version(name))
     entry_point = _plugins()[name].value if ":" not in name and name in _plugins() else None
     return Subject(

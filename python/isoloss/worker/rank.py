@@ -28,6 +28,7 @@ from isoloss.process.lifetime import die_with_parent
 from isoloss.process.place import RankPlace
 from isoloss.process.stalls import STACK_SIGNAL, stack_file
 from isoloss.process.tracebacks import one_line, subject_traceback
+from isoloss.worker.loading import FRAMEWORKS
 
 # Some frameworks leak groups, with their sockets and threads, in every case.
 _MOST_DESCRIPTORS = 400
@@ -126,4 +127,5 @@ def job_of(subject: Subject) -> Job:
         if subject.models and (model := prepared.find(subject.models)):
             model.builder()
 
-    return Job(functools.partial(_main, subject), subject.versions, import_model_class)
+    # One framework may import another on first use, as Accelerate does DeepSpeed where that is installed.
+    return Job(functools.partial(_main, subject), {*subject.versions, *FRAMEWORKS}, import_model_class)
