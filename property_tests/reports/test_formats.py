@@ -149,3 +149,13 @@ def test_unnamed_failures_of_two_variants_are_one_cause_only_if_they_start_alike
         "  Also:  world/two; under b",
         "FAIL  ddp [c]  outputs/three",
     ]
+
+
+def test_a_released_report_replays_with_the_same_causes(isoloss, root, tmp_path, released):
+    (tmp_path / "wrong_loop.py").write_text((root / "examples/wrong_loop.py").read_text())
+    failed = [each for each in json.loads(released.read_text())["results"] if each["counterexample"]]
+    run = isoloss("replay", released, "--json", tmp_path / "report.json")
+    assert run.status == 1
+    assert {name: each["diagnosis"]["fault"] for name, each in run.results("fail").items()} == {
+        each["property"]: each["diagnosis"]["fault"] for each in failed
+    }
