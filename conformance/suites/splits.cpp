@@ -115,18 +115,30 @@ Scenario scenario_of(const Axis& axis, const Edge& edge) {
   };
 }
 
+// Without a loss scale, the fp16 gradient of one target among thousands underflows, and no update can be trusted.
+std::optional<Dtype> dtype_for_many_targets(const Declaration& declaration) {
+  for (const Dtype dtype : declaration.dtypes) {
+    if (dtype != Dtype::kFp16 || steady_scaler(declaration, 1)) return dtype;
+  }
+  return std::nullopt;
+}
+
 // Some faults need a count that 16 bits cannot hold, or more positions than a chunk of the loss has.
 Scenario many_targets(const Axis& axis) {
   return {.name = axis.suite + "/many-targets",
           .lacks = [=](const Declaration& declaration) -> std::optional<std::string> {
             if (declaration.one_step) return "the model is too large for thousands of targets";
+            if (!dtype_for_many_targets(declaration))
+              return "in fp16 without a loss scale, so many targets' gradients underflow";
             return axis.lacks(declaration);
           },
           .draw =
               [=](const Declaration& declaration) {
                 const int world_size = std::min(2, axis.draw(declaration).world_size);
-                return draw_case(declaration,
-                                 {.world_size = world_size, .accumulation_steps = 2, .counts = Counts::kThousands});
+                return draw_case(declaration, {.world_size = world_size,
+                                               .accumulation_steps = 2,
+                                               .counts = Counts::kThousands,
+                                               .dtype = dtype_for_many_targets(declaration)});
               },
           .covers = [=](const Case& c) { return axis.covers(c) && is_one_full_step(c) && !has_empty_micro_batch(c); },
           .effort = Effort::kSingle,

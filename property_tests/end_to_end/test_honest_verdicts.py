@@ -129,3 +129,11 @@ def test_the_most_common_loop_gets_a_cause_for_every_failure(isoloss, tmp_path):
         "short-window-divisor": {"accumulation/short-window-update"},
         "mean-of-means": {"state/momentum-update"},
     }
+
+
+def test_fp16_without_a_loss_scale_gets_no_error_for_thousands_of_targets(isoloss, tmp_path):
+    text = "def train(case): Loop(case).run()\n"
+    text += "for dtypes in 'fp16', 'fp16 fp32': isoloss.subject(variant=dtypes, dtypes=dtypes)(train)"
+    run = isoloss("check", subject_file(tmp_path, text), "--property=world/many-targets-*", *QUICK)
+    assert (run.verdicts("fp16"), run.verdicts("fp16 fp32")) == ({"unsupported"}, {"pass"})
+    assert [result["discarded"] for result in run.report["results"]] == [0] * 4
