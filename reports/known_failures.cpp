@@ -114,7 +114,7 @@ std::optional<std::string> mismatch(const KnownFailure& entry, const Result& fin
 
   const bool is_named = !entry.faults.empty() && !faults_of(finding).empty();
   const Symptom symptom = symptom_of(finding);
-  const std::string differs = "now fails in another way: " + symptom_text(symptom);
+  std::string differs = "now fails in another way: " + symptom_text(symptom);
   if (entry.kind && !matches(*entry.kind, symptom.kind)) return differs;
   if (entry.size && (symptom.size ? growth(*entry.size, *symptom.size, is_named) != Growth::kSame : !is_named)) {
     return differs;

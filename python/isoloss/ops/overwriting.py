@@ -42,5 +42,6 @@ def refuse_backward_through(out: Tensor) -> None:
         )
 
     for node, packed in _packed_results(out):
-        if any(isinstance(kept, Tensor) and torch._C._is_alias_of(kept, out) for kept in tree_leaves(packed)):
+        tensors = (kept for kept in tree_leaves(packed) if isinstance(kept, Tensor))
+        if any(torch._C._is_alias_of(kept, out) for kept in tensors):  # type: ignore[attr-defined]
             node.register_prehook(refuse)

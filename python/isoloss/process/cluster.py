@@ -30,8 +30,9 @@ class Cluster:
     def store(self, name: str = "") -> Any:
         import torch.distributed as dist  # Not earlier, for a worker that only lists subjects.
 
-        store = dist.TCPStore(self.host, self.port, is_master=False, timeout=datetime.timedelta(seconds=60))
-        return dist.PrefixStore(self.prefix + name, store)
+        timeout = datetime.timedelta(seconds=60)
+        store = dist.TCPStore(self.host, self.port, is_master=False, timeout=timeout)  # type: ignore[attr-defined]
+        return dist.PrefixStore(self.prefix + name, store)  # type: ignore[attr-defined]
 
 
 class MessageStore:
