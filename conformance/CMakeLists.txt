@@ -20,7 +20,8 @@ room(trace weights.cpp)
 room(objectives objectives.cpp records.cpp
   USES case)
 
-room(subject case_json.cpp interruption.cpp process.cpp protocol.cpp scratch.cpp subject.cpp validity.cpp worker.cpp
+room(subject case_json.cpp interruption.cpp message.cpp process.cpp protocol.cpp scratch.cpp subject.cpp validity.cpp
+  worker.cpp
   USES objectives trace
   LIBRARIES fmt::fmt nlohmann_json::nlohmann_json)
 

@@ -3,11 +3,10 @@ isoloss_library(reports
   diff.cpp
   diff_output.cpp
   files.cpp
-  html/charts.cpp
   html/page.cpp
+  html/plots.cpp
   input.cpp
   json.cpp
-  json_reader.cpp
   junit.cpp
   known_failures.cpp
   markdown.cpp
@@ -24,7 +23,10 @@ isoloss_library(reports
   words.cpp)
 target_link_libraries(isoloss_reports PRIVATE fmt::fmt nlohmann_json::nlohmann_json pugixml::pugixml)
 
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS html/style.css)
+# The page's template, with its style sheet filled in, becomes a string of the program.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS html/page.mustache html/style.css)
 file(READ html/style.css style)
-file(CONFIGURE OUTPUT style.inc CONTENT [[R"css(@style@)css"]] @ONLY)
+file(READ html/page.mustache page)
+file(CONFIGURE OUTPUT page.inc CONTENT "R\"page(${page})page\"" @ONLY)
 target_include_directories(isoloss_reports PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(isoloss_reports SYSTEM PRIVATE ${ISOLOSS_MUSTACHE_DIR})

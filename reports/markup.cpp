@@ -33,18 +33,6 @@ std::string plain_text(std::string_view text) {
   return safe;
 }
 
-std::string xml_text(std::string_view text) {
-  std::string safe;
-  for (const char letter : plain_text(text)) {
-    if (std::string_view("<>&\"'").find(letter) == std::string_view::npos) {
-      safe += letter;
-    } else {
-      safe += "&#" + std::to_string(letter) + ";";
-    }
-  }
-  return safe;
-}
-
 std::string markdown_code(std::string_view text) {
   std::string line = plain_text(text);
   std::ranges::replace(line, '\n', ' ');

@@ -8,9 +8,6 @@ namespace isoloss::reports {
 
 std::string plain_text(std::string_view text);
 
-// For the content and the quoted attributes of XML and HTML.
-std::string xml_text(std::string_view text);
-
 // One line of Markdown code, in which nothing is markup, a link or a mention.
 std::string markdown_code(std::string_view text);
 

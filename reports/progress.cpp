@@ -35,7 +35,7 @@ void Progress::show(const std::string& phase, const std::string& detail) {
   const bool is_new = phase != phase_;
   phase_ = phase;
   if (!live_) {
-    if (is_new) fmt::print(stderr, "{}\n", printable(phase));
+    if (printed_.insert(phase).second) fmt::print(stderr, "{}\n", printable(phase));
     return;
   }
   const auto now = std::chrono::steady_clock::now();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <set>
 #include <string>
 
 namespace isoloss::reports {
@@ -26,6 +27,7 @@ class Progress {
   bool live_;
   bool drawn_ = false;
   std::string phase_;
+  std::set<std::string> printed_;
   std::chrono::steady_clock::time_point drawn_at_;
 };
 

@@ -13,21 +13,21 @@ namespace {
 using conformance::kCausalLm;
 using conformance::kTwoHeads;
 using conformance::Returns;
-using conformance::StepObservation;
+using conformance::StepTrace;
 using Pair = std::tuple<at::Tensor, at::Tensor>;
 using Named = std::map<std::string, at::Tensor>;
 
-void note(const std::string& side, const at::Tensor& tensor, StepObservation& seen) {
+void note(const std::string& side, const at::Tensor& tensor, StepTrace& seen) {
   seen.texts[side] += c10::str(tensor.sizes());
   seen.values[side].push_back(tensor.detach().to(at::kDouble).abs().sum().item<double>());
 }
 
-void note(const std::string& side, const Pair& pair, StepObservation& seen) {
+void note(const std::string& side, const Pair& pair, StepTrace& seen) {
   note(side, std::get<0>(pair), seen);
   note(side, std::get<1>(pair), seen);
 }
 
-void note(const std::string& side, const Named& named, StepObservation& seen) {
+void note(const std::string& side, const Named& named, StepTrace& seen) {
   for (const auto& [name, tensor] : named) {
     seen.texts[side] += name;
     note(side, tensor, seen);
@@ -35,7 +35,7 @@ void note(const std::string& side, const Named& named, StepObservation& seen) {
 }
 
 template <typename Model>
-auto watched_forward(const engine::Engine& engine, const Model& model, StepObservation& seen) {
+auto watched_forward(const engine::Engine& engine, const Model& model, StepTrace& seen) {
   auto received = engine.forward([&] {
     auto returned = model();
     note("returned", returned, seen);
@@ -73,7 +73,7 @@ engine::Window CaseLoss::window(const std::vector<Batch>& batches) const {
 }
 
 engine::Losses CaseLoss::losses(const engine::Engine& engine, const CaseModel& model, const Batch& batch,
-                                StepObservation& seen) const {
+                                StepTrace& seen) const {
   const auto run = [&](const char* ids) { return model.forward(batch.at(ids), batch.at("attention_mask")); };
   if (c.objective == "reward") {
     const engine::PairwiseReward reward = engine::pairwise_reward_loss(

@@ -16,7 +16,7 @@ struct CaseLoss {
   engine::Window window(const std::vector<Batch>& batches) const;
   // Runs the model through the engine, and notes in `seen` what the model returned and what the engine gave.
   engine::Losses losses(const engine::Engine& engine, const CaseModel& model, const Batch& batch,
-                        conformance::StepObservation& seen) const;
+                        conformance::StepTrace& seen) const;
   // For every objective but the reward, which runs the model twice.
   engine::Losses losses(const Outputs& outputs, const Batch& batch) const;
 };

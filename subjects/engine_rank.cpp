@@ -14,7 +14,7 @@ namespace isoloss::subjects {
 namespace {
 
 using conformance::Case;
-using conformance::StepObservation;
+using conformance::StepTrace;
 
 engine::EngineOptions options_of(const Case& c, const EngineRank& rank) {
   engine::EngineOptions options{
@@ -44,7 +44,7 @@ struct Run {
   engine::Engine engine;
 };
 
-void train(Run& run, const CaseLoss& objective, const std::vector<Batch>& batches, StepObservation& seen) {
+void train(Run& run, const CaseLoss& objective, const std::vector<Batch>& batches, StepTrace& seen) {
   run.engine.begin_step(objective.window(batches));
   for (const Batch& batch : batches) {
     const engine::Losses losses = objective.losses(run.engine, run.model, batch, seen);
@@ -57,7 +57,7 @@ void train(Run& run, const CaseLoss& objective, const std::vector<Batch>& batche
   seen.values["scale"] = {run.engine.scaler().scale()};
 }
 
-void evaluate(Run& run, const CaseLoss& objective, const std::vector<Batch>& batches, StepObservation& seen) {
+void evaluate(Run& run, const CaseLoss& objective, const std::vector<Batch>& batches, StepTrace& seen) {
   const auto loss_of = [&](const Batch& batch) {
     return objective.losses(run.engine, run.model, batch, seen).at(engine::kOnlyTerm);
   };
@@ -71,12 +71,12 @@ std::vector<Batch> batches_of(const Case& c, const conformance::Step& step, cons
   return batches;
 }
 
-std::vector<StepObservation> run_stage(const Case& c, const conformance::Weights& initial, const EngineRank& rank) {
+std::vector<StepTrace> run_stage(const Case& c, const conformance::Weights& initial, const EngineRank& rank) {
   const int index = rank.stages->getRank();
   const CaseModel model(c, weights_of_stage(c, initial, index), rank.device);
   torch::optim::SGD optimizer(model.parameters(), c.lr);
   const CaseLoss objective{c, rank.compute_fp32_loss};
-  std::vector<StepObservation> observed;
+  std::vector<StepTrace> observed;
 
   engine::Stage stage = make_stage(c, model, index);
   stage.forward = [&observed, forward = stage.forward](const engine::Values& values) {
@@ -96,7 +96,7 @@ std::vector<StepObservation> run_stage(const Case& c, const conformance::Weights
     // Only a rank that has the labels can count targets.
     const auto window = inputs.front().contains("labels") ? std::optional(objective.window(inputs)) : std::nullopt;
     if (inputs.front().empty()) inputs.clear();
-    StepObservation& seen = observed.emplace_back();
+    StepTrace& seen = observed.emplace_back();
     seen.loss = pipeline.step(inputs, window).loss;
     seen.weights = model.named(pipeline.master_weights());
   }
@@ -105,14 +105,13 @@ std::vector<StepObservation> run_stage(const Case& c, const conformance::Weights
 
 }  // namespace
 
-std::vector<StepObservation> run_engine_rank(const Case& c, const conformance::Weights& initial,
-                                             const EngineRank& rank) {
+std::vector<StepTrace> run_engine_rank(const Case& c, const conformance::Weights& initial, const EngineRank& rank) {
   if (c.pipeline) return run_stage(c, initial, rank);
   const CaseLoss objective{c, rank.compute_fp32_loss};
   auto run = std::make_unique<Run>(c, initial, rank);
-  std::vector<StepObservation> observed;
+  std::vector<StepTrace> observed;
   for (const conformance::Step& step : c.steps) {
-    StepObservation& seen = observed.emplace_back();
+    StepTrace& seen = observed.emplace_back();
     (c.evaluate ? evaluate : train)(*run, objective, batches_of(c, step, rank), seen);
     seen.weights = run->model.named(run->engine.master_weights());
 

@@ -17,7 +17,7 @@ struct EngineRank {
 };
 
 // Trains one rank of a case with the engine, the way docs/engine.md tells users to.
-std::vector<conformance::StepObservation> run_engine_rank(const conformance::Case& c,
-                                                          const conformance::Weights& initial, const EngineRank& rank);
+std::vector<conformance::StepTrace> run_engine_rank(const conformance::Case& c, const conformance::Weights& initial,
+                                                    const EngineRank& rank);
 
 }  // namespace isoloss::subjects

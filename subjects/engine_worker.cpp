@@ -1,5 +1,6 @@
 // The engine as one rank of a Python worker. LibTorch cannot make a Gloo group from C++, so the worker makes it with
 // torch.distributed, loads this library, and passes the groups' names.
+#include <ATen/ATen.h>
 #include <torch/library.h>
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
@@ -10,14 +11,17 @@
 namespace isoloss::subjects {
 namespace {
 
-std::string run(const std::string& request_json, const std::string& replicas, const std::string& stages,
-                const std::string& folder, at::Device device) {
-  const conformance::RunRequest request = conformance::parse_run_request(request_json);
+// The request and the reply are messages of the protocol, as tensors of bytes.
+at::Tensor run(const at::Tensor& message, const std::string& replicas, const std::string& stages,
+               const std::string& folder, at::Device device) {
+  const conformance::RunRequest request =
+      conformance::parse_run_request({static_cast<const char*>(message.const_data_ptr()), message.nbytes()});
   const EngineRank rank{.replicas = c10d::resolve_process_group(replicas),
                         .stages = c10d::resolve_process_group(stages),
                         .folder = folder,
                         .device = device};
-  return conformance::steps_to_json(run_engine_rank(request.c, request.initial, rank));
+  std::string reply = conformance::steps_message(run_engine_rank(request.c, request.initial, rank));
+  return at::from_blob(reply.data(), {std::ssize(reply)}, at::kByte).clone();
 }
 
 }  // namespace

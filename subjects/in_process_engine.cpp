@@ -11,7 +11,7 @@
 namespace isoloss::subjects {
 namespace {
 
-using conformance::Observation;
+using conformance::Trace;
 
 class InProcessEngine : public conformance::Subject {
  public:
@@ -22,9 +22,9 @@ class InProcessEngine : public conformance::Subject {
 
   const conformance::Declaration& declaration() const override { return declaration_; }
 
-  Observation run(const conformance::Case& c, const conformance::Weights& initial,
-                  const conformance::RunOptions& /*options*/) override {
-    Observation observed;
+  Trace run(const conformance::Case& c, const conformance::Weights& initial,
+            const conformance::RunOptions& /*options*/) override {
+    Trace observed;
     observed.ranks.resize(c.world_size());
     std::optional<conformance::Scratch> scratch;
     if (c.resume_after > 0) scratch.emplace();
@@ -38,12 +38,11 @@ class InProcessEngine : public conformance::Subject {
         observed.ranks[rank] = run_engine_rank(c, initial, own);
       });
     } catch (const engine::GroupError& error) {
-      return {.status = Observation::Status::kHung, .message = error.what()};
+      return {.status = Trace::Status::kHung, .message = error.what()};
     } catch (const c10::Error& error) {
-      return {
-          .status = Observation::Status::kFailed, .message = error.what_without_backtrace(), .details = error.what()};
+      return {.status = Trace::Status::kFailed, .message = error.what_without_backtrace(), .details = error.what()};
     } catch (const std::exception& error) {
-      return {.status = Observation::Status::kFailed, .message = error.what()};
+      return {.status = Trace::Status::kFailed, .message = error.what()};
     }
     return observed;
   }

@@ -2,11 +2,10 @@
 
 #include <fmt/format.h>
 
-#include <nlohmann/json.hpp>
-
 #include "isoloss/conformance/commands/python.h"
 #include "isoloss/conformance/commands/run.h"
 #include "isoloss/conformance/commands/usage_error.h"
+#include "isoloss/conformance/subject/message.h"
 #include "isoloss/conformance/subject/process.h"
 #include "isoloss/reports/json.h"
 #include "isoloss/reports/known_failures.h"
@@ -21,7 +20,7 @@ void measure(Run& run, const BenchArguments& bench, std::string& log) {
   constexpr conformance::Seconds kLongest{7200};
   conformance::Process worker({python_worker("").front(), "-m", "isoloss.bench.serve"}, log);
   Json request{{"device", run.arguments.device}, {"size", bench.size}, {"threads", bench.threads}};
-  const Json known = Json::parse(worker.exchange(request.dump(), kLongest));
+  const Json known = Json::parse(worker.exchange(conformance::pack(request), kLongest));
   if (known.contains("problem")) throw std::runtime_error(known.at("problem").get<std::string>());
   run.report.environment.merge(known.at("environment").get<std::map<std::string, std::string>>());
 
@@ -30,7 +29,8 @@ void measure(Run& run, const BenchArguments& bench, std::string& log) {
     if (!reports::matches("*" + bench.only + "*", name)) continue;
     run.progress.show_briefly("measuring " + name);
     request["name"] = name;
-    auto rows = reports::parse_benchmarks(worker.exchange(request.dump(), kLongest), "the benchmark's reply");
+    auto rows =
+        reports::parse_benchmarks(worker.exchange(conformance::pack(request), kLongest), "the benchmark's reply");
     for (reports::Benchmark& row : rows) run.secrets.hide(row.message);
     run.print(reports::benchmarks_text(rows));
     run.report.benchmarks.insert(run.report.benchmarks.end(), rows.begin(), rows.end());

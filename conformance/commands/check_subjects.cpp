@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "isoloss/conformance/commands/python.h"
 #include "isoloss/conformance/commands/subjects.h"
@@ -36,13 +37,16 @@ class Check {
  private:
   void check_subject(NamedSubject& subject) {
     load(subject, run_);
+    subject_ = &subject;
+    explained_.clear();
     reports::SubjectInfo info{.name = subject.name};
     std::vector<Result> results;
     if (subject.error)
       results = unjudged(settings_, {.message = subject.error->what(), .details = subject.error->details});
     const auto finish = [&] {
       subject.worker->stop();
-      run_.add(info, std::move(results), subject.worker->log());
+      if (subject.twin) subject.twin->stop();
+      run_.add(info, std::move(results), subject.worker->log() + (subject.twin ? subject.twin->log() : ""));
     };
     try {
       if (subject.loaded) check_variants(*subject.loaded, info, results);
@@ -98,12 +102,23 @@ class Check {
                                     conformance::Settings settings) {
     const std::string& label = variant.declaration().variant;
     const std::string title = label.empty() ? name : fmt::format("{} [{}]", name, label);
+    std::mutex output;
     const auto show = [&](const std::string& suite, const std::string& detail) {
+      const std::scoped_lock lock(output);
       run_.progress.show(fmt::format("checking {}: {}", title, suite),
                          settings.model ? settings.model->name + ": " + detail : detail);
     };
-    if (!arguments_.is_sweep()) settings.on_finding = [&](const Result& finding) { run_.announce(name, finding); };
-    if (arguments_.replayed.empty()) return conformance::check(variant, oracle, settings, show);
+    settings.on_finding = [&](const Result& finding) {
+      const std::scoped_lock lock(output);
+      if (!arguments_.is_sweep()) run_.announce(name, finding);
+    };
+    // The variants of a user's function, and the models of a sweep, are different code.
+    conformance::Shared shared{.explained =
+                                   variant.declaration().is_adapter && !settings.model ? &explained_ : nullptr};
+    for (const auto& twin : subject_->loaded_twin.variants) {
+      if (twin->declaration().variant == label) shared.twin = twin.get();
+    }
+    if (arguments_.replayed.empty()) return conformance::check(variant, oracle, settings, show, shared);
     std::vector<conformance::Counterexample> counterexamples;
     for (const Replayed& each : arguments_.replayed) {
       if (each.subject != name || each.variant != label || each.model != (settings.model ? settings.model->name : ""))
@@ -116,11 +131,11 @@ class Check {
 
   std::vector<Result> check_model(reports::SubjectInfo& info, conformance::Subject& variant, const std::string& model,
                                   conformance::Settings settings) {
-    using Status = conformance::Observation::Status;
+    using Status = conformance::Trace::Status;
     const conformance::Declaration& declaration = variant.declaration();
     run_.progress.show_briefly("building " + model);
     const conformance::ModelOracle::Prepared prepared = model_oracle_->prepare(model, declaration.model);
-    const conformance::Observation& observed = prepared.observed;
+    const conformance::Trace& observed = prepared.observed;
     if (observed.status == Status::kError && !arguments_.is_sweep()) throw UsageError("--model: " + observed.message);
     if (observed.status != Status::kCompleted) {
       return unjudged(settings, {.variant = declaration.variant,
@@ -157,6 +172,8 @@ class Check {
   Run& run_;
   const Arguments& arguments_;
   const conformance::Settings& settings_;
+  const NamedSubject* subject_ = nullptr;
+  conformance::Explained explained_;
   conformance::ReferenceOracle oracle_;
   std::optional<conformance::Scratch> model_folder_;
   std::optional<conformance::ModelOracle> model_oracle_;

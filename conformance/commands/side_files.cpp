@@ -28,8 +28,13 @@ void SideFiles::save_repro(reports::Result& result, const reports::SubjectInfo& 
                            const reports::Invocation& invocation) {
   const std::string stem = reports::file_stem(fmt::format("{} {} {} {}", short_name(result.subject), result.variant,
                                                           short_name(result.model), result.property));
-  result.script = reports::repro_script(result, subject, invocation);
-  result.repro = save(stem, ".py", result.script);
+  // The failures of one cause share the script that shows it.
+  const std::string key = result.subject + result.script;
+  if (result.script.empty() || !scripts_.contains(key)) {
+    const std::string whole = reports::repro_script(result, subject, invocation);
+    scripts_[key] = {whole, save(stem, ".py", whole)};
+  }
+  std::tie(result.script, result.repro) = scripts_.at(key);
 }
 
 std::optional<std::string> SideFiles::save(const std::string& stem, const std::string& extension,

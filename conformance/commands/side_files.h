@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -27,6 +28,7 @@ class SideFiles {
   std::filesystem::path folder_;
   const ClaimedFiles& claimed_;
   std::filesystem::file_time_type started_ = std::filesystem::file_time_type::clock::now();
+  std::map<std::string, std::pair<std::string, std::optional<std::string>>> scripts_;  // by their body: text and file
   bool has_warned_ = false;
 };
 

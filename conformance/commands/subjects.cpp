@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <future>
 #include <map>
 
 #include "isoloss/conformance/commands/python.h"
 #include "isoloss/conformance/commands/usage_error.h"
+#include "isoloss/conformance/run/selection.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::commands {
@@ -53,12 +55,28 @@ void keep_variants(NamedSubject& subject) {
 }
 
 conformance::LoadedSubject load_variants(NamedSubject& subject, const Arguments& arguments) {
-  if (!subject.in_process) return subject.worker->load();
-  conformance::LoadedSubject loaded = arguments.load_engine();
-  if (subject.variants != std::vector{loaded.variants.front()->declaration().variant}) {
-    std::ranges::move(subject.worker->load().variants, std::back_inserter(loaded.variants));
-  }
+  conformance::LoadedSubject loaded = subject.in_process ? arguments.load_engine() : conformance::LoadedSubject();
+  if (subject.in_process && subject.variants == std::vector{loaded.variants.front()->declaration().variant})
+    return loaded;
+  auto twin = std::async([&] { return subject.twin ? subject.twin->load() : conformance::LoadedSubject(); });
+  conformance::LoadedSubject of_worker = subject.worker->load();
+  subject.loaded_twin = twin.get();
+  if (!subject.in_process) return of_worker;
+  std::ranges::move(of_worker.variants, std::back_inserter(loaded.variants));
   return loaded;
+}
+
+// A user's own code may use a fixed port or file, so it never runs twice at a time. Nor does what needs a GPU, a
+// launcher's ranks or the one reference of --model.
+bool may_have_twin(const std::string& name, const Arguments& arguments) {
+  const auto properties = conformance::selected_properties(arguments.settings);
+  const auto suite_of = [](const conformance::Property* each) { return each->name.substr(0, each->name.find('/')); };
+  const auto names_code = [](const std::string& option) { return option.find(".py") != std::string::npos; };
+  return !is_function(name) && entry_named(catalogue(arguments), name).is_adapter &&
+         std::ranges::none_of(arguments.options, names_code) && arguments.model.empty() && arguments.device == "cpu" &&
+         std::getenv("ISOLOSS_CLUSTER") == nullptr && arguments.replayed.empty() &&
+         std::thread::hardware_concurrency() > 1 && properties.size() > 8 &&
+         suite_of(properties.front()) != suite_of(properties.back());
 }
 
 }  // namespace
@@ -110,7 +128,7 @@ const std::vector<CatalogueEntry>& catalogue(const Arguments& arguments) {
     std::vector<CatalogueEntry> entries = conformance::list_subjects(python_worker(python));
     // The engine is built against isoloss's own torch, and never runs under --python.
     *std::ranges::find(entries, kEngine, &CatalogueEntry::name) = {kEngine, entry_named(entries, kEngine).summary,
-                                                                   arguments.load_engine().versions};
+                                                                   arguments.load_engine().versions, "", true};
     return by_python[python] = std::move(entries);
   } catch (const LoadError& error) {
     throw UsageError(fmt::format("{} cannot run a worker ({}); give --python an environment with Python 3.10 or later",
@@ -139,9 +157,11 @@ std::vector<NamedSubject> find_subjects(Run& run, const std::optional<conformanc
       if (each.subject == name && std::ranges::count(subject.variants, each.variant) == 0)
         subject.variants.push_back(each.variant);
     }
-    subject.worker = std::make_unique<conformance::Worker>(
-        python_worker(name == kEngine ? "" : arguments.python, arguments.folder),
-        conformance::LoadRequest{name, arguments.device, arguments.settings.max_world, arguments.options, models});
+    const std::vector<std::string> command = python_worker(name == kEngine ? "" : arguments.python, arguments.folder);
+    const conformance::LoadRequest request{name, arguments.device, arguments.settings.max_world, arguments.options,
+                                           models};
+    subject.worker = std::make_unique<conformance::Worker>(command, request);
+    if (may_have_twin(name, arguments)) subject.twin = std::make_unique<conformance::Worker>(command, request);
     if (is_function(name)) {
       load(subject, run);
     } else if (const std::string& problem = entry_named(known, name).problem; !problem.empty()) {

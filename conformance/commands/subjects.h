@@ -16,6 +16,8 @@ struct NamedSubject {
   bool in_process = false;  // the engine also has this variant, which needs no worker
   std::unique_ptr<conformance::Worker> worker;
   std::optional<conformance::LoadedSubject> loaded;
+  std::unique_ptr<conformance::Worker> twin;  // a second one, where that is safe and worth its start
+  conformance::LoadedSubject loaded_twin;
   std::optional<conformance::LoadError> error;  // why it cannot be run
   std::vector<std::string> variants;            // those asked for; all of them if empty
 };

@@ -33,7 +33,7 @@ std::vector<std::string> name_faults(const FailedTrial& failed) {
 std::vector<std::string> name_faults_without_momentum(const FailedTrial& failed) {
   if (failed.c().momentum == 0 || failed.judgement.aspect != Aspect::kUpdate) return {};
   const Trial& plain = failed.run(failed.edited([](Case& c) { c.momentum = 0; }));
-  if (plain.observed.status != Observation::Status::kCompleted || !judge_update(plain).fails()) return {};
+  if (plain.observed.status != Trace::Status::kCompleted || !judge_update(plain).fails()) return {};
   return weighting_faults({failed.trials, failed.property, plain, judge_update(plain)});
 }
 

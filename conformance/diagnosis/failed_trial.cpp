@@ -17,12 +17,12 @@ Outcome outcome_in(const FailedTrial& failed, const Case& other) {
   if (!admits(failed.trials.runner().declaration(), other)) return Outcome::kInconclusive;
   const Trial& trial = failed.run(other);
   switch (trial.observed.status) {
-    case Observation::Status::kCompleted:
+    case Trace::Status::kCompleted:
       // The subject may have a second fault, so only what went wrong in the counterexample is looked at.
       if (!failed.completed()) return Outcome::kHolds;
       return (failed.judgement.aspect == Aspect::kLoss ? judge_loss(trial) : judge_update(trial)).outcome;
-    case Observation::Status::kFailed:
-    case Observation::Status::kHung:
+    case Trace::Status::kFailed:
+    case Trace::Status::kHung:
       return Outcome::kFails;
     default:
       return Outcome::kInconclusive;
@@ -78,8 +78,8 @@ bool FailedTrial::always(const std::function<bool(const Trial&)>& predicted) con
   for (int index = 1; index < kSizeCycle && confirmed < 2; ++index) {
     const Declaration& declaration = trials.runner().declaration();
     const Case fresh = generate([&] { return scenario.draw(declaration); }, 0, scenario.name + " again", index);
-    if (!admits(declaration, fresh) || run(fresh).observed.status == Observation::Status::kUnsupported) continue;
-    if (run(fresh).observed.status != Observation::Status::kCompleted) return false;
+    if (!admits(declaration, fresh) || run(fresh).observed.status == Trace::Status::kUnsupported) continue;
+    if (run(fresh).observed.status != Trace::Status::kCompleted) return false;
     if (run(fresh).expected.empty()) continue;
     if (!predicted(run(fresh))) return false;
     ++confirmed;

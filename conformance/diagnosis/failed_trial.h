@@ -43,7 +43,7 @@ struct FailedTrial {
   Judgement judgement;
 
   const Case& c() const { return trial.c; }
-  bool completed() const { return trial.observed.status == Observation::Status::kCompleted; }
+  bool completed() const { return trial.observed.status == Trace::Status::kCompleted; }
   const Trial& run(const Case& other) const { return trials.run(other); }
   Case edited(const std::function<void(Case&)>& edit) const;
 

@@ -40,7 +40,7 @@ struct FailedCall {
       c.seed += more;
       if (c.strides != Strides::kFar) c.rows += more;
       const LossTrial other = function.run(c);
-      if (other.observed.status != Observation::Status::kCompleted) return false;
+      if (other.observed.status != Trace::Status::kCompleted) return false;
       const std::vector<double> loss = other.observed.ranks.front().front().numbers("loss");
       if (loss.empty() || loss.size() != other.exact.loss.size() || !shows(other, loss.front())) return false;
     }
@@ -49,7 +49,7 @@ struct FailedCall {
 };
 
 bool input_overwritten(const FailedCall& in) {
-  return in.aspect == LossAspect::kInputs && in.trial.observed.status == Observation::Status::kCompleted;
+  return in.aspect == LossAspect::kInputs && in.trial.observed.status == Trace::Status::kCompleted;
 }
 
 bool index_overflow(const FailedCall& in) {
@@ -73,7 +73,7 @@ bool non_finite_logits(const FailedCall& in) {
 // For each row that has a gradient, the number by which the observed one is a multiple of the right one. Empty if some
 // row's is no multiple.
 std::vector<double> factors_of_rows(const LossTrial& trial) {
-  if (trial.observed.status != Observation::Status::kCompleted) return {};
+  if (trial.observed.status != Trace::Status::kCompleted) return {};
   const std::vector<double>& observed = trial.observed.ranks.front().front().weights.at("gradient");
   std::vector<double> factors;
   for (ptrdiff_t row = 0; row < trial.c.rows; ++row) {

@@ -11,10 +11,9 @@ namespace isoloss::conformance {
 namespace {
 
 bool shows_nan(const Trial& trial) {
-  return !trial.observed.ranks.empty() &&
-         std::ranges::any_of(trial.observed.ranks.front(), [](const StepObservation& step) {
-           return std::isnan(step.loss.value_or(0)) || !std::isfinite(norm(step.weights));
-         });
+  return !trial.observed.ranks.empty() && std::ranges::any_of(trial.observed.ranks.front(), [](const StepTrace& step) {
+    return std::isnan(step.loss.value_or(0)) || !std::isfinite(norm(step.weights));
+  });
 }
 
 bool empty_batch_nan(const FailedTrial& failed) {

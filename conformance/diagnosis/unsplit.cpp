@@ -72,7 +72,7 @@ Case unsplit_case(const Declaration& declaration, const Rows& rows, int variatio
 const Trial* run_unsplit(TrialCache& trials, const Rows& rows, int variation, int steps) {
   const Trial& trial = trials.run(unsplit_case(trials.runner().declaration(), rows, variation, steps));
   if (trial.expected.empty() || std::ssize(trial.observed.ranks[0]) != steps) return nullptr;
-  const auto is_finite = [](const StepObservation& step) {
+  const auto is_finite = [](const StepTrace& step) {
     return std::isfinite(step.loss.value_or(NAN)) && std::isfinite(norm(step.weights));
   };
   return std::ranges::all_of(trial.observed.ranks[0], is_finite) ? &trial : nullptr;

@@ -60,7 +60,7 @@ std::optional<Expected> Expectation::next(const Step& step, const Weights& befor
   if (c_.evaluate || overflows(c_, step)) {
     want.update = scaled(exact.gradient, 0);
   } else {
-    const double clip = std::min(1.0, c_.max_grad_norm.value_or(INFINITY) / size);
+    const double clip = want.clip = std::min(1.0, c_.max_grad_norm.value_or(INFINITY) / size);
     velocity_ =
         velocity_.empty() ? scaled(exact.gradient, clip) : plus(scaled(velocity_, c_.momentum), exact.gradient, clip);
     velocity_tolerance_ = (c_.momentum * velocity_tolerance_) + (clip * *gradient);

@@ -13,6 +13,7 @@ struct Expected {
   Evaluation exact;
   double loss_tolerance = 0;
   double lr = 0;
+  double clip = 1;  // the factor by which clipping shrinks the gradient
   Weights update;
   double update_tolerance = 0;    // on the L2 distance
   double gradient_tolerance = 0;  // relative

@@ -27,7 +27,6 @@ struct Judgement {
   double error = 0;
   double tolerance = 0;
   Aspect aspect = Aspect::kSteps;
-  int rank = 0;
   std::string value;           // for Aspect::kValue: its name in the protocol,
   std::vector<double> values;  // and what it should have been
   int64_t index = 0;           // of a loss function: which number of that value was compared

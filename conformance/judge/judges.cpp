@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "isoloss/conformance/trace/weights.h"
@@ -59,14 +60,24 @@ std::string describe_update(const Weights& update, const Expected& want) {
   return fmt::format("the update is off by {:.3g}%", 100 * distance(update, want.update) / right_size);
 }
 
+// If so, a wrong update is the doing of the optimizer or of its schedule.
+bool has_right_gradient(const StepTrace& got, const Expected& want) {
+  const Weights right = scaled(want.exact.gradient, want.clip);
+  const auto fits = [&](const auto& given) {
+    return right.contains(given.first) && right.at(given.first).size() == given.second.size();
+  };
+  return got.gradient.size() == right.size() && std::ranges::all_of(got.gradient, fits) &&
+         distance(got.gradient, right) <= want.gradient_tolerance * norm(right);
+}
+
 }  // namespace
 
 Judgement judge(const Property& property, const Trial& trial) {
   switch (trial.observed.status) {
-    case Observation::Status::kCompleted:
+    case Trace::Status::kCompleted:
       return property.judge(trial);
-    case Observation::Status::kFailed:
-    case Observation::Status::kHung:
+    case Trace::Status::kFailed:
+    case Trace::Status::kHung:
       if (property.judges_failures) return property.judge(trial);
       return {.outcome = Judgement::Outcome::kFails, .message = trial.observed.message};
     default:
@@ -84,7 +95,7 @@ Judgement failure(std::string message, Aspect aspect) {
   return {.outcome = Outcome::kFails, .message = std::move(message), .aspect = aspect};
 }
 
-Judgement each_close(const std::string& what, const StepObservation& observed, const std::string& value,
+Judgement each_close(const std::string& what, const StepTrace& observed, const std::string& value,
                      const std::vector<double>& want, double tolerance) {
   const std::vector<double> got = observed.numbers(value);
   Judgement worst;
@@ -113,13 +124,12 @@ Judgement judge_each_step(const Trial& trial, const std::function<Judgement(cons
 }
 
 Judgement judge_each_rank(const Trial& trial,
-                          const std::function<Judgement(const Expected&, size_t rank, const StepObservation&)>& judge) {
+                          const std::function<Judgement(const Expected&, size_t rank, const StepTrace&)>& judge) {
   return judge_each_step(trial, [&](const Expected& want, size_t step) {
     Judgement worst;
     for (size_t rank = 0; rank < trial.observed.ranks.size(); ++rank) {
       Judgement judgement = judge(want, rank, trial.observed.ranks[rank][step]);
       judgement.message += on_rank(trial, rank);
-      judgement.rank = static_cast<int>(rank);
       keep_worse(worst, std::move(judgement));
     }
     return worst;
@@ -140,14 +150,16 @@ Judgement judge_loss(const Trial& trial) {
 }
 
 Judgement judge_update(const Trial& trial) {
-  return judge_each_rank(trial, [&](const Expected& want, size_t, const StepObservation& got) {
+  return judge_each_rank(trial, [&](const Expected& want, size_t, const StepTrace& got) {
     const Weights update = plus(got.weights, want.before, -1);
     Judgement judgement = compared({.expected = norm(want.update),
                                     .observed = norm(update),
                                     .error = distance(update, want.update),
                                     .tolerance = want.update_tolerance,
                                     .aspect = Aspect::kUpdate});
-    if (judgement.fails()) judgement.message = describe_update(update, want);
+    if (!judgement.fails()) return judgement;
+    judgement.message = describe_update(update, want);
+    if (has_right_gradient(got, want)) judgement.message += ", though the optimizer was given the right gradient";
     return judgement;
   });
 }
@@ -160,8 +172,7 @@ Judgement judge_finite(const Trial& trial) {
               .message = fmt::format("after step {}, the weights are not finite{}", step + 1, on_rank(trial, rank)),
               .step = static_cast<int>(step),
               .error = NAN,
-              .aspect = Aspect::kFinite,
-              .rank = static_cast<int>(rank)};
+              .aspect = Aspect::kFinite};
     }
   }
   return {};
@@ -174,7 +185,7 @@ Judgement judge_update_and_loss(const Trial& trial) {
 }
 
 Judgement judge_scale(const Trial& trial) {
-  return judge_each_rank(trial, [](const Expected& want, size_t, const StepObservation& got) {
+  return judge_each_rank(trial, [](const Expected& want, size_t, const StepTrace& got) {
     return each_close("the fp16 factor", got, "scale", {want.scale}, 0);
   });
 }

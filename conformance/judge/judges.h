@@ -32,8 +32,8 @@ Judgement judge_scale(const Trial& trial);
 // For writing further judges. The first two fail a subject that reports too few or too many steps.
 Judgement judge_each_step(const Trial& trial, const std::function<Judgement(const Expected&, size_t step)>& judge);
 Judgement judge_each_rank(const Trial& trial,
-                          const std::function<Judgement(const Expected&, size_t rank, const StepObservation&)>& judge);
-Judgement each_close(const std::string& what, const StepObservation& observed, const std::string& value,
+                          const std::function<Judgement(const Expected&, size_t rank, const StepTrace&)>& judge);
+Judgement each_close(const std::string& what, const StepTrace& observed, const std::string& value,
                      const std::vector<double>& want, double tolerance);
 Judgement failure(std::string message, Aspect aspect = Aspect::kSteps);
 void keep_worse(Judgement& worst, Judgement next);

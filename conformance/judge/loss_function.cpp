@@ -1,6 +1,6 @@
 #include "isoloss/conformance/judge/loss_function.h"
 
-#include <nlohmann/json.hpp>
+#include "isoloss/conformance/subject/message.h"
 
 namespace isoloss::conformance {
 namespace {
@@ -15,7 +15,7 @@ Json request(const char* op, const LossCase& c) {
 
 bool has_every_gradient(const LossTrial& trial) {
   size_t values = 0;
-  for (const std::vector<StepObservation>& rank : trial.observed.ranks) {
+  for (const std::vector<StepTrace>& rank : trial.observed.ranks) {
     if (rank.size() != 1 || !rank.front().weights.contains("gradient")) return false;
     const size_t size = rank.front().weights.at("gradient").size();
     if (size % trial.c.rows != 0) return false;
@@ -27,14 +27,14 @@ bool has_every_gradient(const LossTrial& trial) {
 }  // namespace
 
 LossTrial LossFunction::run(const LossCase& c, RunMode mode) {
-  if (c.shards > most_ranks()) return {c, {Observation::Status::kUnsupported, "each shard needs a GPU of its own"}};
+  if (c.shards > most_ranks()) return {c, {Trace::Status::kUnsupported, "each shard needs a GPU of its own"}};
   LossTrial trial = limit_.apply(mode, [&](const RunOptions& options) {
     Json json = request("run", c);
     json["timeout"] = options.timeout.count();
     json["fresh"] = options.fresh;
-    return LossTrial{c, worker_.run(json.dump(), c.shards, options.timeout)};
+    return LossTrial{c, worker_.run(pack(json), c.shards, options.timeout)};
   });
-  if (trial.observed.status != Observation::Status::kCompleted) return trial;
+  if (trial.observed.status != Trace::Status::kCompleted) return trial;
   if (!has_every_gradient(trial)) throw ProtocolError("the worker sent no gradient for each logit");
   trial.exact = exact_loss(c, trial.observed.ranks.front().front().weights);
   return trial;
@@ -44,7 +44,7 @@ std::string LossFunction::script(const LossCase& c, const Judgement& judgement) 
   Json json = request("repro", c);
   json["failure"] = {
       {"quantity", judgement.quantity()}, {"index", judgement.index}, {"tolerance", judgement.tolerance}};
-  return worker_.script(json.dump()).value_or("");
+  return worker_.script(pack(json)).value_or("");
 }
 
 }  // namespace isoloss::conformance

@@ -45,7 +45,7 @@ Judgement judge_loss(const LossTrial& trial, bool strict) {
   const int summed = trial.c.reduction == "sum" ? std::max(1, trial.c.targets()) : 1;
   // The errors of a running fp32 sum over the rows add up like a random walk.
   const double of_sum = strict || trial.c.rows <= kFewRows ? 0 : std::sqrt(trial.c.rows) * 0x1p-24;
-  for (const std::vector<StepObservation>& rank : trial.observed.ranks) {
+  for (const std::vector<StepTrace>& rank : trial.observed.ranks) {
     const std::vector<double> observed = rank.front().numbers("loss");
     if (observed.size() != expected.size()) {
       return broken("call", fmt::format("the loss has {} numbers, expected {}", observed.size(), expected.size()));
@@ -65,7 +65,7 @@ Judgement judge_gradient(const LossTrial& trial, bool strict) {
   const double negligible = 1e-9 * std::abs(c.upstream) / exact.divisor;
   Judgement worst = about("gradient");
   int64_t first_column = 0;
-  for (const std::vector<StepObservation>& rank : observed.ranks) {
+  for (const std::vector<StepTrace>& rank : observed.ranks) {
     const std::vector<double>& gradient = rank.front().weights.at("gradient");
     const int64_t width = std::ssize(gradient) / c.rows;
     for (int64_t i = 0; i < std::ssize(gradient); ++i) {
@@ -84,7 +84,7 @@ Judgement judge_gradient(const LossTrial& trial, bool strict) {
 }
 
 Judgement judge_inputs(const LossTrial& trial) {
-  for (const std::vector<StepObservation>& rank : trial.observed.ranks) {
+  for (const std::vector<StepTrace>& rank : trial.observed.ranks) {
     const std::string changed = rank.front().text("changed");
     if (!changed.empty()) return broken("inputs", changed);
   }
@@ -94,7 +94,7 @@ Judgement judge_inputs(const LossTrial& trial) {
 }  // namespace
 
 Judgement judge(const LossTrial& trial, LossAspect aspect, bool strict) {
-  if (trial.observed.status != Observation::Status::kCompleted) return broken("call", trial.observed.message);
+  if (trial.observed.status != Trace::Status::kCompleted) return broken("call", trial.observed.message);
   if (aspect == LossAspect::kInputs) return judge_inputs(trial);
   if (aspect == LossAspect::kGradient) return judge_gradient(trial, strict);
   Judgement loss = judge_loss(trial, strict);

@@ -12,7 +12,7 @@ namespace isoloss::conformance {
 // One run of a case, with its answer if it completed.
 struct LossTrial {
   LossCase c;
-  Observation observed;
+  Trace observed;
   ExactLoss exact;
 };
 

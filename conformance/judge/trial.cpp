@@ -13,9 +13,9 @@ namespace isoloss::conformance {
 namespace {
 
 // The one set of weights that the ranks hold after a step, if there is one.
-std::optional<Weights> weights_after(const Case& c, const Observation& observed, size_t step) {
+std::optional<Weights> weights_after(const Case& c, const Trace& observed, size_t step) {
   Weights merged;
-  for (const std::vector<StepObservation>& rank : observed.ranks) {
+  for (const std::vector<StepTrace>& rank : observed.ranks) {
     if (step >= rank.size()) return std::nullopt;
     const Weights& held = rank[step].weights;
     merged.insert(held.begin(), held.end());
@@ -26,13 +26,13 @@ std::optional<Weights> weights_after(const Case& c, const Observation& observed,
 
 // A stage reports only its own parameters, and perhaps no loss. Each rank is given the rest by the other stages of its
 // replica, so that judges need not know about stages.
-void join_stages(const Case& c, Observation& observed) {
+void join_stages(const Case& c, Trace& observed) {
   for (int rank = 0; rank < c.world_size(); ++rank) {
     for (const int other : c.mesh().along_stages(rank)) {
       const size_t steps = other == rank ? 0 : std::min(observed.ranks[rank].size(), observed.ranks[other].size());
       for (size_t step = 0; step < steps; ++step) {
-        StepObservation& own = observed.ranks[rank][step];
-        const StepObservation& theirs = observed.ranks[other][step];
+        StepTrace& own = observed.ranks[rank][step];
+        const StepTrace& theirs = observed.ranks[other][step];
         own.weights.insert(theirs.weights.begin(), theirs.weights.end());
         if (!own.loss) own.loss = theirs.loss;
       }
@@ -41,9 +41,9 @@ void join_stages(const Case& c, Observation& observed) {
 }
 
 // Why the reported weights cannot be those of the case model, if so.
-std::optional<std::string> misfit(const Observation& observed, const Weights& initial) {
+std::optional<std::string> misfit(const Trace& observed, const Weights& initial) {
   for (size_t rank = 0; rank < observed.ranks.size(); ++rank) {
-    for (const StepObservation& step : observed.ranks[rank]) {
+    for (const StepTrace& step : observed.ranks[rank]) {
       for (const auto& [name, values] : step.weights) {
         if (!initial.contains(name) || initial.at(name).size() != values.size()) {
           return fmt::format("rank {} reported {} values for '{}', which is no parameter of that size", rank,
@@ -70,14 +70,14 @@ Trial run_trial(Subject& subject, Oracle& oracle, const Case& c, const RunOption
   trial.observed = subject.run(c, trial.initial, options);
   const bool may_refuse =
       (c.pipeline && c.pipeline->is_probe()) || (has_empty_step(c) && !subject.declaration().empty_step);
-  if (trial.observed.status == Observation::Status::kFailed && trial.observed.refused && may_refuse) {
-    trial.observed = {.status = Observation::Status::kUnsupported,
+  if (trial.observed.status == Trace::Status::kFailed && trial.observed.refused && may_refuse) {
+    trial.observed = {.status = Trace::Status::kUnsupported,
                       .message = "every rank refused: " + trial.observed.message};
   }
-  if (trial.observed.status != Observation::Status::kCompleted) return trial;
+  if (trial.observed.status != Trace::Status::kCompleted) return trial;
   join_stages(c, trial.observed);
   if (const auto reason = misfit(trial.observed, trial.initial)) {
-    trial.observed = {.status = Observation::Status::kError, .message = *reason};
+    trial.observed = {.status = Trace::Status::kError, .message = *reason};
     return trial;
   }
 
@@ -90,7 +90,7 @@ Trial run_trial(Subject& subject, Oracle& oracle, const Case& c, const RunOption
   }
   return trial;
 } catch (const OracleError& error) {
-  return {.c = c, .observed = {.status = Observation::Status::kError, .message = error.what()}};
+  return {.c = c, .observed = {.status = Trace::Status::kError, .message = error.what()}};
 }
 
 }  // namespace isoloss::conformance

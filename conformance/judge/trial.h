@@ -10,7 +10,7 @@ namespace isoloss::conformance {
 struct Trial {
   Case c;
   Weights initial;
-  Observation observed;
+  Trace observed;
   // Ends before the first step that has no trustworthy answer: one that is ill-conditioned, or that starts from weights
   // which are missing, not finite, or not the same on all ranks.
   std::vector<Expected> expected;

@@ -16,10 +16,9 @@ Case without_data(const std::string& model) { return {.model = {.name = model}, 
 ModelOracle::ModelOracle(std::vector<std::string> command, const ModelSource& source, Seconds timeout)
     : worker_(std::move(command), {.subject = "oracle", .models = source}), timeout_(timeout) {}
 
-StepObservation ModelOracle::answer(const Case& c, const Weights& weights, const Task& task) {
-  Observation observed = worker_.run("", c, weights, {.timeout = timeout_}, task);
-  if (observed.status != Observation::Status::kCompleted)
-    throw OracleError("the reference failed: " + observed.message);
+StepTrace ModelOracle::answer(const Case& c, const Weights& weights, const Task& task) {
+  Trace observed = worker_.run("", c, weights, {.timeout = timeout_}, task);
+  if (observed.status != Trace::Status::kCompleted) throw OracleError("the reference failed: " + observed.message);
   return std::move(observed.ranks.at(0).at(0));
 }
 
@@ -31,8 +30,8 @@ std::vector<std::string> ModelOracle::architectures() {
 ModelOracle::Prepared ModelOracle::prepare(const std::string& name, const std::string& style) {
   style_ = style;
   Prepared prepared{worker_.run("", without_data(name), {}, {.timeout = kPrepareTimeout}, {"prepare", style}), {name}};
-  if (prepared.observed.status == Observation::Status::kCompleted) {
-    const StepObservation& reply = prepared.observed.ranks.at(0).at(0);
+  if (prepared.observed.status == Trace::Status::kCompleted) {
+    const StepTrace& reply = prepared.observed.ranks.at(0).at(0);
     initial_ = reply.weights;
     prepared.model.is_sampled = !reply.numbers("sampled").empty();
     prepared.note = reply.text("note");
@@ -47,8 +46,7 @@ Evaluation ModelOracle::evaluate(const Case& c, const Weights& weights, const St
   Case unsplit = c;
   unsplit.steps = {Step(1)};
   for (const MicroBatch* batch : micro_batches(step)) unsplit.steps[0][0].push_back(*batch);
-  StepObservation reply =
-      answer(unsplit, weights, {arithmetic == Arithmetic::kExact ? "exact" : "rounded", style_, shares});
+  StepTrace reply = answer(unsplit, weights, {arithmetic == Arithmetic::kExact ? "exact" : "rounded", style_, shares});
   const PerMicroBatch sums{reply.numbers("loss_sums")};
   if (sums.front().size() != shares.front().size())
     throw OracleError("the reference gave no loss for each micro-batch");

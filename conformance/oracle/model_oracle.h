@@ -20,7 +20,7 @@ class ModelOracle : public Oracle {
   ModelOracle(std::vector<std::string> command, const ModelSource& source, Seconds timeout);
 
   struct Prepared {
-    Observation observed;  // its status says whether the model can be judged, and its message why not
+    Trace observed;  // its status says whether the model can be judged, and its message why not
     CustomModel model;
     std::string note;
     std::string left_out;  // a part of the model's loss that has no reference and is switched off, so nothing may pass
@@ -37,7 +37,7 @@ class ModelOracle : public Oracle {
                       Arithmetic arithmetic) override;
 
  private:
-  StepObservation answer(const Case& c, const Weights& weights, const Task& task);
+  StepTrace answer(const Case& c, const Weights& weights, const Task& task);
 
   Worker worker_;
   Seconds timeout_;

@@ -23,7 +23,7 @@ Judgement LossChecker::judge(const LossProperty& property, const LossTrial& tria
 
 reports::Diagnosis LossChecker::diagnose(const LossProperty& property, const LossTrial& trial,
                                          const Judgement& /*judgement*/) {
-  if (trial.observed.status == Observation::Status::kHung) return {};
+  if (trial.observed.status == Trace::Status::kHung) return {};
   return conformance::diagnose(function_, trial, property.aspect);
 }
 

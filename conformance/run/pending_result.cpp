@@ -10,12 +10,12 @@ void PendingResult::settle(Verdict verdict, const std::string& message) {
   settled = true;
 }
 
-bool PendingResult::is_to_judge(const Observation& observed) {
-  if (observed.status == Observation::Status::kUnsupported) {
+bool PendingResult::is_to_judge(const Trace& observed) {
+  if (observed.status == Trace::Status::kUnsupported) {
     declined = observed.message;
     return false;
   }
-  if (observed.status != Observation::Status::kError) return true;
+  if (observed.status != Trace::Status::kError) return true;
   result.details = observed.details;
   settle(Verdict::kError, observed.message);
   return false;
@@ -46,8 +46,8 @@ void PendingResult::conclude() {
   }
 }
 
-reports::Symptom symptom_of_ending(const Observation& observed) {
-  if (observed.status == Observation::Status::kHung) return {.kind = "hang"};
+reports::Symptom symptom_of_ending(const Trace& observed) {
+  if (observed.status == Trace::Status::kHung) return {.kind = "hang"};
   constexpr std::string_view kRaised = " raised ";
   const size_t at = observed.message.find(kRaised);
   if (at == std::string::npos) return {.kind = "crash"};

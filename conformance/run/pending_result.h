@@ -3,7 +3,7 @@
 #include <string>
 
 #include "isoloss/conformance/judge/judgement.h"
-#include "isoloss/conformance/trace/observation.h"
+#include "isoloss/conformance/trace/trace.h"
 #include "isoloss/reports/report.h"
 
 namespace isoloss::conformance {
@@ -16,7 +16,7 @@ struct PendingResult {
 
   void settle(reports::Verdict verdict, const std::string& message);
   // Whether a run gave anything to judge. If not, this notes why.
-  bool is_to_judge(const Observation& observed);
+  bool is_to_judge(const Trace& observed);
   // Counts a judged case. A failure settles the result as an error, which stands until it is confirmed.
   void count(const Judgement& judgement);
   // Settles it, once no more cases will come.
@@ -24,6 +24,6 @@ struct PendingResult {
 };
 
 // Of a subject that raised, died or hung.
-reports::Symptom symptom_of_ending(const Observation& observed);
+reports::Symptom symptom_of_ending(const Trace& observed);
 
 }  // namespace isoloss::conformance

@@ -1,5 +1,6 @@
 // From a trial to a verdict, in the same way for a training loop and for a loss function. A trial that holds is
-// counted. One that fails is shrunk, confirmed in fresh processes, diagnosed, measured and given a repro script.
+// counted. One that fails is shrunk, confirmed in fresh processes, diagnosed, measured and given a repro script. One
+// fault usually fails many properties, so that is done in full only for the first failure of each cause.
 //
 // What differs between the two kinds of subject is in a checker: training_checker.h and loss_checker.h.
 #pragma once
@@ -29,8 +30,12 @@ class Recorder {
   using Case = decltype(Trial::c);
   using Show = std::function<void(const std::string&)>;
 
-  Recorder(Checker& checker, const Trial& first, const Settings& settings, Show show)
-      : checker_(checker), first_(first), settings_(settings), show_(std::move(show)) {}
+  Recorder(Checker& checker, const Trial& first, const Settings& settings, Show show, Explained explained = {})
+      : checker_(checker),
+        first_(first),
+        settings_(settings),
+        show_(std::move(show)),
+        explained_(std::move(explained)) {}
 
   void record(const Property& property, PendingResult& pending) {
     if (!pending.is_to_judge(first_.observed)) return;
@@ -40,11 +45,34 @@ class Recorder {
     if (const auto difference = checker_.difference_behind(judgement)) {
       return pending.settle(reports::Verdict::kError, *difference);
     }
-    explain(property, pending.result);
+    if (!recognise(property, judgement, pending.result)) explain(property, pending.result);
     if (settings_.on_finding && is_finding(pending.result.verdict)) settings_.on_finding(pending.result);
   }
 
  private:
+  static void describe_failure(const Trial& trial, const Judgement& judgement, reports::Result& result) {
+    result.message = judgement.message;
+    result.details = trial.observed.details;
+    result.error = judgement.error;
+    result.tolerance = judgement.tolerance;
+    result.counterexample = {describe(trial.c), case_to_json(trial.c), judgement.step, judgement.expected,
+                             judgement.observed};
+  }
+
+  // Whether the case, as it is, shows a cause that has been confirmed already.
+  bool recognise(const Property& property, const Judgement& judgement, reports::Result& result) {
+    if (explained_.empty() || first_.observed.status != Trace::Status::kCompleted) return false;
+    const reports::Result diagnosed{.diagnosis = checker_.diagnose(property, first_, judgement)};
+    const auto known = explained_.find(faults_of(diagnosed));
+    if (known == explained_.end()) return false;
+    describe_failure(first_, judgement, result);
+    result.verdict = reports::Verdict::kFail;
+    result.diagnosis = diagnosed.diagnosis;
+    result.symptom = symptom_of(property, first_);
+    result.script = known->second;
+    return true;
+  }
+
   void explain(const Property& property, reports::Result& result) {
     const Trial* trial = &fresh_trial(smallest(property));
     if (!checker_.judge(property, *trial).fails()) trial = &fresh_trial(first_.c);
@@ -52,18 +80,13 @@ class Recorder {
     if (!is_confirmed) trial = &first_;
 
     const Judgement judgement = checker_.judge(property, *trial);
-    result.message = judgement.message;
-    result.details = trial->observed.details;
-    result.error = judgement.error;
-    result.tolerance = judgement.tolerance;
-    result.counterexample = {describe(trial->c), case_to_json(trial->c), judgement.step, judgement.expected,
-                             judgement.observed};
+    describe_failure(*trial, judgement, result);
     if (!is_confirmed) {
       result.message +=
           "; but not in fresh processes, so the subject is not deterministic or keeps state between cases";
       return;
     }
-    const bool has_hung = trial->observed.status == Observation::Status::kHung;
+    const bool has_hung = trial->observed.status == Trace::Status::kHung;
     result.verdict = has_hung ? reports::Verdict::kHang : reports::Verdict::kFail;
     show_("seeking the cause of a failure");
     const bool is_erratic = varies(property, *trial);
@@ -75,8 +98,8 @@ class Recorder {
     result.script = checker_.script(*trial, judgement);
   }
 
-  static bool is_subjects_doing(const Observation& observed) {
-    return observed.status != Observation::Status::kError && observed.status != Observation::Status::kUnsupported;
+  static bool is_subjects_doing(const Trace& observed) {
+    return observed.status != Trace::Status::kError && observed.status != Trace::Status::kUnsupported;
   }
 
   // Shrinking must not wander from a wrong value to an unrelated crash.
@@ -115,7 +138,7 @@ class Recorder {
 
   // The shrunk case differs from seed to seed, so a wrong value is measured on a case of a fixed seed.
   reports::Symptom symptom_of(const Property& property, const Trial& failed) {
-    if (failed.observed.status != Observation::Status::kCompleted) return symptom_of_ending(failed.observed);
+    if (failed.observed.status != Trace::Status::kCompleted) return symptom_of_ending(failed.observed);
     for (int index = 0; index < Checker::kMeasuringCases; ++index) {
       const auto& fixed = checker_.measuring_trial(property, index);
       if (!fails_alike(property, fixed, failed)) continue;
@@ -130,6 +153,7 @@ class Recorder {
   const Trial& first_;
   const Settings& settings_;
   Show show_;
+  Explained explained_;
   std::list<Trial> shrinking_;
   std::list<Trial> fresh_;
 };

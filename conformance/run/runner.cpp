@@ -5,6 +5,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
+#include <future>
 #include <set>
 
 #include "isoloss/conformance/generate/draw.h"
@@ -36,6 +38,12 @@ PendingProperty pending_of(const Property& property, const Declaration& declarat
                                .reduction = name_of(declaration.reduction)};
   return {{result}, &property};
 }
+
+// Suites share nothing, so they can run in any order and give the same results.
+struct SuiteRun {
+  std::vector<PendingProperty> pendings;
+  Explained explained;
+};
 
 Declaration with_limits(Declaration declaration, const Settings& settings) {
   declaration.max_world = std::min(declaration.max_world, settings.max_world.value_or(declaration.default_world));
@@ -82,8 +90,9 @@ int cases_for(const Scenario& scenario, const Settings& settings, const Declarat
   return scenario.effort == Effort::kHalf && !settings.cases ? (usual + 1) / 2 : usual;
 }
 
-void run_scenario(const Scenario& scenario, TrainingChecker& checker, const Settings& settings,
-                  std::vector<PendingProperty>& pendings, const ShowProgress& show_progress) {
+void run_scenario(const Scenario& scenario, TrainingChecker& checker, const Settings& settings, SuiteRun& run,
+                  const ShowProgress& show_progress) {
+  std::vector<PendingProperty>& pendings = run.pendings;
   const std::string suite = scenario.name.substr(0, scenario.name.find('/'));
   const auto show = [&](const std::string& detail) {
     if (show_progress) show_progress(suite, fmt::format("{}: {}", scenario.name.substr(suite.size() + 1), detail));
@@ -116,15 +125,30 @@ void run_scenario(const Scenario& scenario, TrainingChecker& checker, const Sett
       continue;
     }
     const Trial trial = checker.run(c, RunMode::kUsual);
-    Recorder recorder(checker, trial, settings, show);
+    Recorder recorder(checker, trial, settings, show, run.explained);
     for (PendingProperty& pending : pendings) {
       const Property& property = *pending.property;
       const bool is_own = property.scenario.name == scenario.name;
-      const bool is_shared =
-          !scenario.is_apart && !property.scenario.is_apart && property.name.starts_with(suite + "/");
+      const bool is_shared = !scenario.is_apart && !property.scenario.is_apart;
       if (is_own && wants_point(pending)) add_point(pending, trial);
       if (!pending.settled && (is_own || is_shared) && property.scenario.covers(c)) recorder.record(property, pending);
+      if (const auto faults = faults_of(pending.result); !faults.empty())
+        run.explained.emplace(faults, pending.result.script);
     }
+  }
+}
+
+void run_suite(SuiteRun& run, TrainingChecker& checker, const Settings& settings, const ShowProgress& show_progress) {
+  std::set<std::string> done;
+  try {
+    for (const PendingProperty& pending : run.pendings) {
+      const Scenario& scenario = pending.property->scenario;
+      if (!done.contains(scenario.name)) run_scenario(scenario, checker, settings, run, show_progress);
+      done.insert(scenario.name);
+    }
+  } catch (const Interrupted&) {
+    std::erase_if(run.pendings,
+                  [&](const PendingProperty& s) { return !s.settled && !done.contains(s.property->scenario.name); });
   }
 }
 
@@ -174,31 +198,36 @@ reports::Result run_loss_cases(LossFunction& function, const LossProperty& prope
 }  // namespace
 
 std::vector<reports::Result> check(Subject& subject, Oracle& oracle, const Settings& settings,
-                                   const ShowProgress& show_progress) {
-  TrainingChecker checker(subject, oracle, with_limits(subject.declaration(), settings), settings.timeout);
-  std::vector<PendingProperty> pendings;
+                                   const ShowProgress& show_progress, const Shared& shared) {
+  const Declaration declaration = with_limits(subject.declaration(), settings);
+  std::vector<SuiteRun> suites;
+  std::string suite = "/";
   for (const Property* property : selected_properties(settings)) {
-    pendings.push_back(pending_of(*property, checker.declaration()));
+    if (!property->name.starts_with(suite))
+      suites.push_back({.explained = shared.explained != nullptr ? *shared.explained : Explained()});
+    suite = property->name.substr(0, property->name.find('/') + 1);
+    PendingProperty& pending = suites.back().pendings.emplace_back(pending_of(*property, declaration));
     if (settings.model && !subject.declaration().has(Dtype::kFp32)) {
-      pendings.back().settle(Verdict::kUnsupported,
-                             "--model is judged in fp32, where a network's own noise hides no fault");
-    } else if (const auto reason = property->scenario.lacks(checker.declaration())) {
-      pendings.back().settle(Verdict::kUnsupported, *reason);
+      pending.settle(Verdict::kUnsupported, "--model is judged in fp32, where a network's own noise hides no fault");
+    } else if (const auto reason = property->scenario.lacks(declaration)) {
+      pending.settle(Verdict::kUnsupported, *reason);
     }
   }
 
-  std::set<std::string> done;
-  try {
-    for (const PendingProperty& pending : pendings) {
-      const Scenario& scenario = pending.property->scenario;
-      if (!done.contains(scenario.name)) run_scenario(scenario, checker, settings, pendings, show_progress);
-      done.insert(scenario.name);
-    }
-  } catch (const Interrupted&) {
-    std::erase_if(pendings,
-                  [&](const PendingProperty& s) { return !s.settled && !done.contains(s.property->scenario.name); });
-  }
+  std::atomic<size_t> next = 0;
+  const auto take_suites = [&](Subject* worker) {
+    TrainingChecker checker(*worker, oracle, declaration, settings.timeout);
+    for (size_t i = next++; i < suites.size(); i = next++) run_suite(suites[i], checker, settings, show_progress);
+  };
+  auto twin = shared.twin != nullptr ? std::async(std::launch::async, take_suites, shared.twin) : std::future<void>();
+  take_suites(&subject);
+  if (twin.valid()) twin.get();
 
+  std::vector<PendingProperty> pendings;
+  for (SuiteRun& run : suites) {
+    std::ranges::move(run.pendings, std::back_inserter(pendings));
+    if (shared.explained != nullptr) shared.explained->merge(run.explained);
+  }
   std::ranges::for_each(pendings, &PendingResult::conclude);
   if (!subject.declaration().is_adapter) flag_unexercised(subject.declaration(), pendings);
   std::vector<reports::Result> results;

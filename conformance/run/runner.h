@@ -15,10 +15,16 @@ namespace isoloss::conformance {
 
 using ShowProgress = std::function<void(const std::string& suite, const std::string& detail)>;
 
+// What a run of one variant gets from the rest of the command.
+struct Shared {
+  Subject* twin = nullptr;         // the same variant in another worker, so that two suites can run at a time
+  Explained* explained = nullptr;  // what earlier variants have shown; the run adds to it
+};
+
 // Draws cases, runs them on the subject and judges them. Gives one result for each selected property, with the
 // subject's name left for the caller to fill in. After an interruption, only for those that were settled.
 std::vector<reports::Result> check(Subject& subject, Oracle& oracle, const Settings& settings,
-                                   const ShowProgress& show_progress = {});
+                                   const ShowProgress& show_progress = {}, const Shared& shared = {});
 
 struct Counterexample {
   const Property* property;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +11,9 @@
 #include "isoloss/reports/report.h"
 
 namespace isoloss::conformance {
+
+// The causes that have been confirmed for a subject, each as its faults, with its repro script.
+using Explained = std::map<std::vector<std::string>, std::string>;
 
 struct Settings {
   std::vector<std::string> suites;      // all of them if empty

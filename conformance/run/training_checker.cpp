@@ -14,12 +14,12 @@ bool is_about_a_value(const Judgement& judgement) {
 
 ReproFacts facts_of(const Trial& trial, const Judgement& judgement, Seconds timeout) {
   // A script's ranks also spend seconds on imports. Nobody wants to wait a minute for a hang that is known to come.
-  const bool hung = trial.observed.status == Observation::Status::kHung;
+  const bool hung = trial.observed.status == Trace::Status::kHung;
   ReproFacts failure{.quantity = judgement.quantity(),
+                     .ending = trial.observed.message,
+                     .hung = hung,
                      .step = judgement.step,
-                     .rank = judgement.rank,
                      .values = judgement.values,
-                     .tolerance = judgement.tolerance,
                      .seconds = hung ? std::min(timeout.count(), 20.0) + 15 : timeout.count() + 60};
   for (int step = 0; step < std::ssize(trial.c.steps); ++step) {
     if (!trial.c.evaluate && !overflows(trial.c, trial.c.steps[step])) failure.applied.push_back(step);

@@ -17,6 +17,7 @@
 #include <thread>
 
 #include "isoloss/conformance/subject/interruption.h"
+#include "isoloss/conformance/subject/message.h"
 
 namespace isoloss::conformance {
 namespace {
@@ -25,7 +26,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr int kProtocolDescriptor = 3;
 constexpr size_t kLogLimit = size_t{1} << 20U;
-constexpr size_t kMessageLimit = size_t{256} << 20U;
+constexpr size_t kLineLimit = size_t{256} << 20U;
 constexpr int kPollMilliseconds = 200;
 
 using Chunk = std::array<char, 65536>;
@@ -154,11 +155,11 @@ std::string Process::how_it_ended() {
 
 std::string Process::exchange(const std::string& request, Seconds timeout) {
   const auto deadline = Clock::now() + timeout;
-  const std::string line = request + "\n";
-  std::string_view unsent = line;
+  std::string_view unsent = request;
   std::string reply;
+  std::optional<size_t> due;
   std::array watched{pollfd{socket_, 0, 0}, pollfd{output_, POLLIN, 0}};
-  while (!reply.ends_with('\n')) {
+  while (!due || reply.size() < *due) {
     throw_if_interrupted();
     if (Clock::now() > deadline) throw WorkerLost(fmt::format("the worker did not answer in {:g} s", timeout.count()));
     watched[0].events = unsent.empty() ? POLLIN : POLLOUT;
@@ -177,10 +178,11 @@ std::string Process::exchange(const std::string& request, Seconds timeout) {
     if (size <= 0) throw WorkerLost(how_it_ended());
     if (unsent.empty()) {
       reply.append(chunk.data(), size);
+      if (!due && reply.find('\n', reply.size() - size) != std::string::npos) due = message_size(reply);
     } else {
       unsent.remove_prefix(size);
     }
-    if (reply.size() > kMessageLimit) throw WorkerLost("the worker sent a message of more than 256 MiB");
+    if (!due && reply.size() > kLineLimit) throw WorkerLost("the worker sent a line of more than 256 MiB");
   }
   return reply;
 }

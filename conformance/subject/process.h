@@ -27,7 +27,7 @@ class Process {
   Process& operator=(const Process&) = delete;
   ~Process();
 
-  // Sends one line and gives the line that answers it. Throws WorkerLost.
+  // Sends one message and gives the one that answers it. Throws WorkerLost.
   std::string exchange(const std::string& request, Seconds timeout);
 
  private:

@@ -1,12 +1,9 @@
 #include "isoloss/conformance/subject/protocol.h"
 
-#include <bit>
-#include <cmath>
-#include <limits>
-
 #include "isoloss/conformance/objectives/objectives.h"
 #include "isoloss/conformance/subject/case_json.h"
 #include "isoloss/conformance/subject/interruption.h"
+#include "isoloss/conformance/subject/message.h"
 #include "isoloss/conformance/subject/validity.h"
 
 namespace isoloss::conformance {
@@ -18,69 +15,11 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossCase, dtype, rows, vocab, seed, spread, c
 namespace {
 
 using Json = nlohmann::json;
-using Status = Observation::Status;
+using Status = Trace::Status;
 
-constexpr std::string_view kDigits = "0123456789abcdef";
-constexpr size_t kDigitsPerValue = 8;
-
-// Bytes come lowest first, and within a byte the high digit comes first.
-constexpr unsigned shift_of_digit(size_t digit) { return 4 * (digit ^ 1U); }
-
-std::string to_hex(const std::vector<double>& values) {
-  std::string text(values.size() * kDigitsPerValue, '0');
-  for (size_t i = 0; i < text.size(); ++i) {
-    const auto bits = std::bit_cast<uint32_t>(static_cast<float>(values[i / kDigitsPerValue]));
-    text[i] = kDigits[(bits >> shift_of_digit(i % kDigitsPerValue)) & 15U];
-  }
-  return text;
-}
-
-uint32_t digit_value(char digit) {
-  if (digit >= '0' && digit <= '9') return digit - '0';
-  if (digit >= 'a' && digit <= 'f') return digit - 'a' + 10;
-  throw ProtocolError("a tensor holds something other than lower-case hex digits");
-}
-
-std::vector<double> from_hex(const std::string& text) {
-  if (text.size() % kDigitsPerValue != 0) throw ProtocolError("a tensor does not hold a whole number of fp32 values");
-  std::vector<double> values(text.size() / kDigitsPerValue);
-  for (size_t i = 0; i < values.size(); ++i) {
-    uint32_t bits = 0;
-    for (size_t digit = 0; digit < kDigitsPerValue; ++digit) {
-      bits |= digit_value(text[(i * kDigitsPerValue) + digit]) << shift_of_digit(digit);
-    }
-    values[i] = std::bit_cast<float>(bits);
-  }
-  return values;
-}
-
-Json encode_weights(const Weights& weights) {
-  Json json = Json::object();
-  for (const auto& [name, values] : weights) json[name] = to_hex(values);
-  return json;
-}
-
-Weights decode_weights(const Json& json) {
-  Weights weights;
-  for (const auto& [name, hex] : json.items()) weights[name] = from_hex(hex.get_ref<const std::string&>());
-  return weights;
-}
-
-Json encode_number(double value) {
-  if (std::isnan(value)) return "nan";
-  if (std::isinf(value)) return value > 0 ? "inf" : "-inf";
-  return value;
-}
-
-double decode_number(const Json& json) {
-  if (json == "nan") return std::numeric_limits<double>::quiet_NaN();
-  if (json == "inf") return std::numeric_limits<double>::infinity();
-  if (json == "-inf") return -std::numeric_limits<double>::infinity();
-  return json.get<double>();
-}
-
-StepObservation decode_step(const Json& json) {
-  StepObservation step{.weights = decode_weights(json.at("weights"))};
+StepTrace decode_step(const Json& json) {
+  StepTrace step{.weights = decode_tensors(json.at("weights"))};
+  if (json.contains("gradient")) step.gradient = decode_tensors(json.at("gradient"));
   if (!json.at("loss").is_null()) step.loss = decode_number(json.at("loss"));
   step.texts = json.value("texts", step.texts);
   const Json values = json.value("values", Json::object());
@@ -142,18 +81,13 @@ Status status_named(const std::string& name) {
 std::string request(const char* op, Json fields = Json::object()) {
   fields["protocol"] = kProtocolVersion;
   fields["op"] = op;
-  return fields.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+  return pack(std::move(fields));
 }
 
 template <typename Decode>
-auto parse(std::string_view line, Decode decode) {
-  // Copying a JSON value recurses.
-  const auto limit_depth = [](int depth, Json::parse_event_t, Json&) {
-    if (depth > 64) throw ProtocolError("a message is nested deeper than 64");
-    return true;
-  };
+auto parse(std::string_view message, Decode decode) {
   try {
-    return decode(Json::parse(line, limit_depth));
+    return decode(unpack(message));
   } catch (const Json::exception& error) {
     throw ProtocolError(error.what());
   }
@@ -161,8 +95,8 @@ auto parse(std::string_view line, Decode decode) {
 
 void expect_loaded(const Json& reply) {
   if (reply.at("protocol") != kProtocolVersion) {
-    throw ProtocolError("it speaks version " + reply.at("protocol").dump() + ", not " +
-                        std::to_string(kProtocolVersion));
+    throw ProtocolError("it speaks protocol " + reply.at("protocol").dump() + ", and this isoloss speaks protocol " +
+                        std::to_string(kProtocolVersion) + ", which passes tensors as safetensors; see CHANGELOG.md");
   }
   if (reply.at("status") == "ok") return;
   if (reply.at("status") == "lost") interrupt(reply.at("message"));
@@ -190,12 +124,13 @@ LossCase loss_case_from_json(std::string_view text) {
 
 std::string list_request() { return request("list"); }
 
-std::vector<CatalogueEntry> parse_list_reply(std::string_view line) {
-  return parse(line, [](const Json& reply) {
+std::vector<CatalogueEntry> parse_list_reply(std::string_view message) {
+  return parse(message, [](const Json& reply) {
     expect_loaded(reply);
     std::vector<CatalogueEntry> entries;
     for (const Json& entry : reply.at("subjects")) {
-      entries.push_back({entry.at("name"), entry.at("summary"), entry.at("versions"), entry.value("problem", "")});
+      entries.push_back({entry.at("name"), entry.at("summary"), entry.at("versions"), entry.value("problem", ""),
+                         entry.value("is_adapter", false)});
     }
     return entries;
   });
@@ -215,8 +150,8 @@ std::string load_request(const LoadRequest& load) {
   return request("load", fields);
 }
 
-LoadReply parse_load_reply(std::string_view line) {
-  return parse(line, [](const Json& reply) {
+LoadReply parse_load_reply(std::string_view message) {
+  return parse(message, [](const Json& reply) {
     expect_loaded(reply);
     LoadReply loaded;
     loaded.versions = reply.value("versions", loaded.versions);
@@ -232,22 +167,22 @@ std::string run_request(const std::string& variant, const Case& c, const Weights
                         const Task& task) {
   Json fields{{"variant", variant},
               {"case", c},
-              {"weights", encode_weights(initial)},
+              {"weights", encode_tensors(initial)},
               {"timeout", options.timeout.count()},
               {"fresh", options.fresh}};
   if (!task.name.empty()) fields["task"] = {{"name", task.name}, {"style", task.style}, {"shares", task.shares}};
   return request("run", fields);
 }
 
-Observation parse_run_reply(std::string_view line) {
-  return parse(line, [](const Json& reply) {
+Trace parse_run_reply(std::string_view message) {
+  return parse(message, [](const Json& reply) {
     if (reply.at("status") == "lost") interrupt(reply.at("message"));
-    Observation observed{status_named(reply.at("status")), reply.value("message", ""), reply.value("details", "")};
+    Trace observed{status_named(reply.at("status")), reply.value("message", ""), reply.value("details", "")};
     observed.stranded = reply.value("stranded", false);
     observed.refused = reply.value("refused", false);
     if (observed.status != Status::kCompleted) return observed;
     for (const Json& rank : reply.at("ranks")) {
-      std::vector<StepObservation>& steps = observed.ranks.emplace_back();
+      std::vector<StepTrace>& steps = observed.ranks.emplace_back();
       for (const Json& step : rank) steps.push_back(decode_step(step));
     }
     return observed;
@@ -259,37 +194,38 @@ std::string repro_request(const std::string& variant, const Case& c, const Repro
                            {"case", c},
                            {"failure",
                             {{"quantity", failure.quantity},
+                             {"ending", failure.ending},
+                             {"hung", failure.hung},
                              {"step", failure.step},
-                             {"rank", failure.rank},
                              {"values", failure.values},
-                             {"tolerance", failure.tolerance},
                              {"applied", failure.applied},
                              {"seconds", failure.seconds}}}});
 }
 
-std::optional<std::string> parse_repro_reply(std::string_view line) {
-  return parse(line, [](const Json& reply) {
+std::optional<std::string> parse_repro_reply(std::string_view message) {
+  return parse(message, [](const Json& reply) {
     return reply.at("status") == "ok" ? std::optional(reply.at("script").get<std::string>()) : std::nullopt;
   });
 }
 
-RunRequest parse_run_request(std::string_view line) {
-  return parse(line, [](const Json& json) { return RunRequest{json.at("case"), decode_weights(json.at("weights"))}; });
+RunRequest parse_run_request(std::string_view message) {
+  return parse(message,
+               [](const Json& json) { return RunRequest{json.at("case"), decode_tensors(json.at("weights"))}; });
 }
 
-std::string steps_to_json(const std::vector<StepObservation>& steps) {
+std::string steps_message(const std::vector<StepTrace>& steps) {
   Json json = Json::array();
-  for (const StepObservation& step : steps) {
+  for (const StepTrace& step : steps) {
     Json values = Json::object();
     for (const auto& [name, numbers] : step.values) {
       for (const double number : numbers) values[name].push_back(encode_number(number));
     }
     json.push_back({{"loss", step.loss ? encode_number(*step.loss) : Json()},
-                    {"weights", encode_weights(step.weights)},
+                    {"weights", encode_tensors(step.weights)},
                     {"values", values},
                     {"texts", step.texts}});
   }
-  return json.dump();
+  return pack({{"steps", json}});
 }
 
 }  // namespace isoloss::conformance

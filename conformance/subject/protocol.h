@@ -10,10 +10,10 @@
 #include "isoloss/conformance/case/loss_case.h"
 #include "isoloss/conformance/subject/subject.h"
 
-// The messages of the worker protocol, each one line of JSON. docs/adapters.md specifies them.
+// The messages of the worker protocol. docs/adapters.md specifies them.
 namespace isoloss::conformance {
 
-inline constexpr int kProtocolVersion = 1;
+inline constexpr int kProtocolVersion = 2;
 
 // A message that does not follow the protocol.
 class ProtocolError : public std::runtime_error {
@@ -37,6 +37,7 @@ struct CatalogueEntry {
   std::string summary;
   std::map<std::string, std::string> versions;
   std::string problem;  // why it cannot run, with the remedy; empty if it can
+  bool is_adapter = false;
 };
 
 // How workers get at the user's own models.
@@ -78,24 +79,24 @@ std::string case_to_json(const LossCase& c);
 LossCase loss_case_from_json(std::string_view text);  // likewise
 
 std::string list_request();
-std::vector<CatalogueEntry> parse_list_reply(std::string_view line);
+std::vector<CatalogueEntry> parse_list_reply(std::string_view message);
 
 std::string load_request(const LoadRequest& load);
-LoadReply parse_load_reply(std::string_view line);  // throws LoadError
+LoadReply parse_load_reply(std::string_view message);  // throws LoadError
 
 std::string run_request(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options,
                         const Task& task = {});
-Observation parse_run_reply(std::string_view line);  // throws Interrupted if the worker has lost a node
+Trace parse_run_reply(std::string_view message);  // throws Interrupted if the worker has lost a node
 
 std::string repro_request(const std::string& variant, const Case& c, const ReproFacts& failure);
-std::optional<std::string> parse_repro_reply(std::string_view line);
+std::optional<std::string> parse_repro_reply(std::string_view message);
 
 // The other end of `run`, for a rank that is written in C++.
 struct RunRequest {
   Case c;
   Weights initial;
 };
-RunRequest parse_run_request(std::string_view line);
-std::string steps_to_json(const std::vector<StepObservation>& steps);
+RunRequest parse_run_request(std::string_view message);
+std::string steps_message(const std::vector<StepTrace>& steps);
 
 }  // namespace isoloss::conformance

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "isoloss/conformance/case/case.h"
-#include "isoloss/conformance/trace/observation.h"
+#include "isoloss/conformance/trace/trace.h"
 
 namespace isoloss::conformance {
 
@@ -89,10 +89,10 @@ struct RunOptions {
 // What went wrong in a case, as far as a script that shows it must know. docs/adapters.md describes the fields.
 struct ReproFacts {
   std::string quantity;
+  std::string ending;  // how the run ended, unless it completed
+  bool hung = false;
   int step = 0;
-  int rank = 0;
   std::vector<double> values;
-  double tolerance = 0;
   std::vector<int> applied;
   double seconds = 0;
 };
@@ -102,7 +102,7 @@ class Subject {
  public:
   virtual ~Subject() = default;
   virtual const Declaration& declaration() const = 0;
-  virtual Observation run(const Case& c, const Weights& initial, const RunOptions& options) = 0;
+  virtual Trace run(const Case& c, const Weights& initial, const RunOptions& options) = 0;
   // Python that shows the failure without isoloss, if the subject can write it.
   virtual std::optional<std::string> script(const Case& /*c*/, const ReproFacts& /*failure*/) { return std::nullopt; }
 };

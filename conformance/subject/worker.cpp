@@ -30,7 +30,7 @@ class WorkerVariant : public Subject {
   WorkerVariant(Worker& worker, Declaration declaration) : worker_(worker), declaration_(std::move(declaration)) {}
 
   const Declaration& declaration() const override { return declaration_; }
-  Observation run(const Case& c, const Weights& initial, const RunOptions& options) override {
+  Trace run(const Case& c, const Weights& initial, const RunOptions& options) override {
     return worker_.run(declaration_.variant, c, initial, options);
   }
   std::optional<std::string> script(const Case& c, const ReproFacts& failure) override {
@@ -62,24 +62,24 @@ LoadedSubject Worker::load() {
   return loaded;
 }
 
-Observation Worker::run(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options,
-                        const Task& task) {
+Trace Worker::run(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options,
+                  const Task& task) {
   return run(run_request(variant, c, initial, options, task), c.world_size(), options.timeout);
 }
 
-Observation Worker::run(const std::string& request, int world_size, Seconds timeout) {
+Trace Worker::run(const std::string& request, int world_size, Seconds timeout) {
   try {
     if (!process_) start();
     return talking(log_, [&] {
-      Observation observed = parse_run_reply(process_->exchange(request, timeout + kGrace));
-      if (observed.status == Observation::Status::kCompleted && std::ssize(observed.ranks) != world_size) {
+      Trace observed = parse_run_reply(process_->exchange(request, timeout + kGrace));
+      if (observed.status == Trace::Status::kCompleted && std::ssize(observed.ranks) != world_size) {
         throw ProtocolError("its reply does not have one entry for each rank");
       }
       return observed;
     });
   } catch (const LoadError& error) {
     stop();
-    return {.status = Observation::Status::kError, .message = error.what(), .details = error.details};
+    return {.status = Trace::Status::kError, .message = error.what(), .details = error.details};
   }
 }
 

@@ -18,13 +18,13 @@ class Worker {
 
   // Starts the worker and has it import the subject. Throws LoadError. The variants must not outlive this object.
   LoadedSubject load();
-  Observation run(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options,
-                  const Task& task = {});
+  Trace run(const std::string& variant, const Case& c, const Weights& initial, const RunOptions& options,
+            const Task& task = {});
   std::optional<std::string> script(const std::string& variant, const Case& c, const ReproFacts& failure);
 
   // `load`, `run` and `script` for a request whose JSON the caller has written.
   LoadReply start();
-  Observation run(const std::string& request, int world_size, Seconds timeout);
+  Trace run(const std::string& request, int world_size, Seconds timeout);
   std::optional<std::string> script(const std::string& request);
 
   void stop() { process_.reset(); }

@@ -97,7 +97,7 @@ const Scenario kScaleLoss = of_feature(
     });
 
 Judgement judge_unchanged(const Trial& trial) {
-  return judge_each_rank(trial, [](const Expected&, size_t, const StepObservation& got) -> Judgement {
+  return judge_each_rank(trial, [](const Expected&, size_t, const StepTrace& got) -> Judgement {
     if (!got.texts.contains("received")) return failure("what forward gave was not reported", Aspect::kOutputs);
     if (got.texts.at("received") != got.text("returned")) {
       return failure(
@@ -127,7 +127,7 @@ Judgement judge_terms(const Trial& trial) {
 // Shares add up over a window, and are averaged over ranks.
 Judgement judge_scale_loss(const Trial& trial) {
   const PerMicroBatch shares = right_shares(trial.c, trial.c.steps.front());
-  return judge_each_rank(trial, [&](const Expected& want, size_t rank, const StepObservation& got) {
+  return judge_each_rank(trial, [&](const Expected& want, size_t rank, const StepTrace& got) {
     const size_t length = trial.c.steps.front()[rank].size();
     std::vector<double> scaled;
     for (size_t i = rank * length; i < (rank + 1) * length; ++i) {

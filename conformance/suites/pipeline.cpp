@@ -82,7 +82,7 @@ const Scenario kSplit{
 // A schedule may spare the last micro-batch, whose backward follows its forward at once.
 Judgement judge_recomputed(const Trial& trial) {
   Judgement worst = judge_update_and_loss(trial);
-  keep_worse(worst, judge_each_rank(trial, [&](const Expected&, size_t, const StepObservation& got) {
+  keep_worse(worst, judge_each_rank(trial, [&](const Expected&, size_t, const StepTrace& got) {
                const auto forwards = std::ssize(got.numbers("forwards"));
                if (forwards >= (2 * trial.c.accumulation_steps) - 1) return Judgement{};
                return failure(fmt::format("a stage ran {} forwards for {} micro-batches, so it did not recompute them",
@@ -93,7 +93,7 @@ Judgement judge_recomputed(const Trial& trial) {
 }
 
 Judgement judge_ending(const Trial& trial) {
-  const bool waits = trial.observed.status == Observation::Status::kHung || trial.observed.stranded;
+  const bool waits = trial.observed.status == Trace::Status::kHung || trial.observed.stranded;
   return waits ? failure(trial.observed.message) : Judgement{};
 }
 

@@ -13,15 +13,15 @@ namespace {
 using reports::Result;
 using reports::Verdict;
 using testing::HasSubstr;
-using Tamper = std::function<void(const Case&, const RunOptions&, Observation&)>;
+using Tamper = std::function<void(const Case&, const RunOptions&, Trace&)>;
 
 // The engine, with what it reports changed on the way out.
 class Tampered : public Subject {
  public:
   explicit Tampered(Tamper tamper) : tamper_(std::move(tamper)) {}
   const Declaration& declaration() const override { return declaration_; }
-  Observation run(const Case& c, const Weights& initial, const RunOptions& options) override {
-    Observation observed = engine_.variants.front()->run(c, initial, options);
+  Trace run(const Case& c, const Weights& initial, const RunOptions& options) override {
+    Trace observed = engine_.variants.front()->run(c, initial, options);
     tamper_(c, options, observed);
     return observed;
   }
@@ -40,12 +40,12 @@ Result result_of(const std::string& property, Tamper tamper) {
   return *std::ranges::find(results, property, &Result::property);
 }
 
-void scale_losses(Observation& observed, double factor) {
-  for (StepObservation& step : observed.ranks[0]) *step.loss *= factor;
+void scale_losses(Trace& observed, double factor) {
+  for (StepTrace& step : observed.ranks[0]) *step.loss *= factor;
 }
 
 TEST(Runner, JudgesLossAndUpdateSeparately) {
-  const Tamper slightly_off = [](auto&, auto&, Observation& o) { scale_losses(o, 1.0001); };
+  const Tamper slightly_off = [](auto&, auto&, Trace& o) { scale_losses(o, 1.0001); };
   const Result loss = result_of("accumulation/equal-tokens-loss", slightly_off);
   EXPECT_EQ(loss.verdict, Verdict::kFail);
   EXPECT_EQ(loss.counterexample.value().summary, "1 micro-batch with 1 target, 1 rank");
@@ -53,7 +53,7 @@ TEST(Runner, JudgesLossAndUpdateSeparately) {
 }
 
 TEST(Runner, NanNeverComparesEqual) {
-  const Tamper poison = [](auto&, auto&, Observation& o) {
+  const Tamper poison = [](auto&, auto&, Trace& o) {
     for (auto& rank : o.ranks) rank.back().weights.begin()->second[0] = std::numeric_limits<double>::quiet_NaN();
   };
   EXPECT_EQ(result_of("world/equal-tokens-update", poison).verdict, Verdict::kFail);
@@ -61,14 +61,14 @@ TEST(Runner, NanNeverComparesEqual) {
 }
 
 TEST(Runner, JudgesTheWeightsOfEveryRank) {
-  const Result result = result_of("world/equal-tokens-update", [](auto&, auto&, Observation& o) {
+  const Result result = result_of("world/equal-tokens-update", [](auto&, auto&, Trace& o) {
     if (o.ranks.size() > 1) o.ranks.back().back().weights.begin()->second[0] += 1e-3;
   });
   EXPECT_THAT(result.message, HasSubstr("on rank 1"));
 }
 
 TEST(Runner, AMissingStepFailsButReplicasStillAgree) {
-  const Tamper drop = [](const Case& c, auto&, Observation& o) {
+  const Tamper drop = [](const Case& c, auto&, Trace& o) {
     for (auto& rank : o.ranks) rank.resize(std::min<size_t>(1, c.steps.size()));
   };
   EXPECT_THAT(result_of("world/several-steps-loss", drop).message, HasSubstr("1 step reported on rank 0, expected 2"));
@@ -76,17 +76,16 @@ TEST(Runner, AMissingStepFailsButReplicasStillAgree) {
 }
 
 TEST(Runner, AFailureThatFreshProcessesDoNotShowIsNoFinding) {
-  const Result result =
-      result_of("accumulation/equal-tokens-loss", [](auto&, const RunOptions& options, Observation& o) {
-        if (!options.fresh) scale_losses(o, 2);
-      });
+  const Result result = result_of("accumulation/equal-tokens-loss", [](auto&, const RunOptions& options, Trace& o) {
+    if (!options.fresh) scale_losses(o, 2);
+  });
   EXPECT_EQ(result.verdict, Verdict::kError);
   EXPECT_THAT(result.message, HasSubstr("not deterministic"));
 }
 
 TEST(Runner, APropertyThatNoCaseExercisedCannotPass) {
-  const Result result = result_of("accumulation/short-window-loss", [](const Case& c, auto&, Observation& o) {
-    if (has_short_window(c)) o = {.status = Observation::Status::kUnsupported, .message = "full windows only"};
+  const Result result = result_of("accumulation/short-window-loss", [](const Case& c, auto&, Trace& o) {
+    if (has_short_window(c)) o = {.status = Trace::Status::kUnsupported, .message = "full windows only"};
   });
   EXPECT_EQ(result.verdict, Verdict::kUnsupported);
   EXPECT_EQ(result.message, "full windows only");

@@ -22,7 +22,7 @@ void expect_conforms(const Shape& shape, int stages = 1) {
   }
   ReferenceOracle oracle;
   const Trial trial = run_trial(subject, oracle, c, {.timeout = Seconds(600)});
-  ASSERT_EQ(trial.observed.status, Observation::Status::kCompleted) << trial.observed.message;
+  ASSERT_EQ(trial.observed.status, Trace::Status::kCompleted) << trial.observed.message;
   ASSERT_EQ(trial.observed.ranks.size(), shape.world_size * stages);
   for (const auto judge : {judge_loss, judge_update, judge_replicas}) {
     EXPECT_EQ(judge(trial).outcome, Judgement::Outcome::kHolds) << judge(trial).message;

@@ -55,8 +55,8 @@ class Counted : public Subject {
  public:
   explicit Counted(Subject& subject) : subject_(subject) {}
   const conformance::Declaration& declaration() const override { return subject_.declaration(); }
-  conformance::Observation run(const conformance::Case& c, const conformance::Weights& initial,
-                               const conformance::RunOptions& options) override {
+  conformance::Trace run(const conformance::Case& c, const conformance::Weights& initial,
+                         const conformance::RunOptions& options) override {
     ++cases.at(static_cast<size_t>(c.dtype));
     return subject_.run(c, initial, options);
   }

@@ -46,6 +46,7 @@ class Case:
         self._layers: int = self._case["model"]["layers"]
         self._declaration = declaration
         self._reported: list[dict[str, Any]] = []
+        self._gradient: dict[int, Tensor] = {}
         self.variant = declaration.variant
         self.options = declaration.options
         self.rank = rank
@@ -197,9 +198,11 @@ class Case:
         self._values |= {f"term/{name}": [_number(mean)] for name, mean in (terms or {}).items()}
         self._values["scale"] = [_number(scale)]
         values = {name: [each for each in numbers if each is not None] for name, numbers in self._values.items()}
-        held = weights.read(model, self._own_model.sample_size if self._own_model else None)
-        self._reported.append({"loss": _number(loss), "weights": held, "values": values, "texts": self._texts})
-        self._values, self._texts = {}, {}
+        sample_size = self._own_model.sample_size if self._own_model else None
+        held, gradient = weights.read(model, sample_size), weights.by_name(model, self._gradient, sample_size)
+        step = {"loss": _number(loss), "gradient": gradient, "weights": held, "values": values, "texts": self._texts}
+        self._reported.append(step)
+        self._values, self._texts, self._gradient = {}, {}, {}
 
     def _count_forward(self) -> None:
         self._values.setdefault("forwards", []).append(1)

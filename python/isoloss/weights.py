@@ -14,24 +14,20 @@ _NAMES = "_isoloss_names"
 _PRIME_STRIDE = 2_654_435_761
 
 
-def decode(text: str) -> Tensor:
-    return torch.frombuffer(bytearray.fromhex(text), dtype=torch.float32)
-
-
-def encode(tensor: Tensor, sample_size: int | None = None) -> str:
+def encode(tensor: Tensor, sample_size: int | None = None) -> bytes:
     if sample_size and tensor.numel() > sample_size:
         tensor = tensor.detach().flatten()[torch.arange(sample_size) * _PRIME_STRIDE % tensor.numel()]
     buffer = bytearray(4 * tensor.numel())
     if buffer:
         torch.frombuffer(buffer, dtype=torch.float32).copy_(tensor.detach().flatten())
-    return buffer.hex()
+    return bytes(buffer)
 
 
-def load(model: nn.Module, weights: dict[str, str]) -> None:
+def load(model: nn.Module, weights: dict[str, bytes]) -> None:
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.numel():
-                parameter.copy_(decode(weights[name]).view_as(parameter))
+                parameter.copy_(torch.frombuffer(bytearray(weights[name]), dtype=torch.float32).view_as(parameter))
     mark(model)
 
 
@@ -50,11 +46,21 @@ def _held_by(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, getattr(module, local)
 
 
-def read(model: nn.Module, sample_size: int | None = None) -> dict[str, str]:
+def gradient_at(optimizer: torch.optim.Optimizer) -> dict[int, Tensor]:
+    """What the optimizer is about to apply, by the parameter's id. Gathering a shard here could hang a rank."""
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    return {id(each): each.grad.clone() for each in parameters if type(each.grad) is Tensor and not each.grad.is_sparse}
+
+
+def by_name(model: nn.Module, gradient: dict[int, Tensor], sample_size: int | None) -> dict[str, bytes]:
+    return {name: encode(gradient[id(each)], sample_size) for name, each in _held_by(model) if id(each) in gradient}
+
+
+def read(model: nn.Module, sample_size: int | None = None) -> dict[str, bytes]:
     """Gathers sharded parameters, so every rank must call it."""
     if not isinstance(model, nn.Module):
         raise SetupError(f"case.report: the model must be an nn.Module, but is a {type(model).__name__}")
-    weights: dict[str, str] = {}
+    weights: dict[str, bytes] = {}
     with torch.no_grad():
         for name, parameter in _held_by(model):
             if name not in weights:

@@ -3,7 +3,7 @@
 
 # cmake/Dependencies.cmake fetches those that the distribution lacks.
 libraries=(libhwy-dev librapidcheck-dev nlohmann-json3-dev libcli11-dev libfmt-dev libgtest-dev libgmock-dev
-  libbenchmark-dev libboost-context-dev libpugixml-dev libtomlplusplus-dev)
+  libbenchmark-dev libboost-context-dev libpugixml-dev libtomlplusplus-dev libkainjow-mustache-dev)
 
 has() { command -v "$1" >/dev/null; }
 

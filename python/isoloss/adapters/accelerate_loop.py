@@ -149,11 +149,12 @@ def evaluate(case: isoloss.Case) -> None:
 
 @isoloss.subject(
     averages_means=True,
+    cases=3,
     uniform_rows=True,
     fixes=dict.fromkeys(("mean-of-means", "mean-of-rank-means", "short-window-divisor"), RECIPE),
     configure=functools.partial(configure, False),
 )
-@isoloss.subject(variant="token-count", uniform_rows=True, configure=functools.partial(configure, True))
+@isoloss.subject(variant="token-count", cases=2, uniform_rows=True, configure=functools.partial(configure, True))
 def train(case: isoloss.Case) -> None:
     if case.evaluating:
         return evaluate(case)

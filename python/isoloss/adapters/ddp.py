@@ -87,6 +87,7 @@ def evaluate(case: isoloss.Case) -> None:
     features="output-forms two-heads unused-output unused-parameter dynamic-scale clipping momentum schedule resume "
     "evaluation",
     lacks={"scale-loss": "DDP leaves the scaling of the loss to its user"},
+    cases=3,
 )
 def train(case: isoloss.Case) -> None:
     if case.evaluating:

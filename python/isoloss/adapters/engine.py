@@ -1,13 +1,13 @@
 """isoloss's own engine, which is C++, as a rank of the group that torch.distributed has made."""
 
 import functools
-import json
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 import isoloss
+from isoloss import messages
 from isoloss.declaration import DTYPES, FEATURES, SCHEDULES
 from isoloss.native import native_file
 
@@ -35,5 +35,6 @@ def groups(grid: tuple[tuple[int, ...], ...]) -> tuple[str, ...]:
 def train(case: isoloss.Case) -> None:
     mesh = case.pipeline
     names = groups(tuple(tuple(mesh.rank_of(s, r) for r in range(mesh.replicas)) for s in range(mesh.stages)))
-    steps = torch.ops.isoloss_engine.run(json.dumps(case._request), *names, str(case.folder), case.device)
-    case._reported.extend(json.loads(steps))
+    request = torch.frombuffer(bytearray(messages.pack(dict(case._request))), dtype=torch.uint8)
+    reply = torch.ops.isoloss_engine.run(request, *names, str(case.folder), case.device)
+    case._reported.extend(messages.unpack(bytes(reply.tolist()))["steps"])

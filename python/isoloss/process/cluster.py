@@ -7,6 +7,8 @@ import os
 import time
 from typing import Any
 
+from isoloss.messages import pack, unpack
+
 VARIABLE = "ISOLOSS_CLUSTER"
 SILENT_SECONDS = 15.0
 
@@ -43,13 +45,13 @@ class MessageStore:
         self._next_look = 0.0
 
     def put(self, key: str, value: Any) -> None:
-        self.store.set(key, json.dumps(value))
+        self.store.set(key, pack({"value": value}))
 
     def has(self, key: str) -> bool:
         return bool(self.store.check([key]))
 
     def get(self, key: str) -> Any:
-        return json.loads(self.store.get(key))
+        return unpack(self.store.get(key))["value"]
 
     def take(self, key: str) -> Any:
         value = self.get(key)

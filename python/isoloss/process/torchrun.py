@@ -17,6 +17,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from isoloss.messages import PROTOCOL, pack
 from isoloss.native import PACKAGE
 from isoloss.process.cluster import VARIABLE, Cluster, MessageStore, NodeLost
 from isoloss.process.lifetime import die_with_parent
@@ -70,7 +71,7 @@ class _Follower:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        self.socket.sendall(json.dumps({"protocol": 1, "op": "follow", "session": session}).encode() + b"\n")
+        self.socket.sendall(pack({"protocol": PROTOCOL, "op": "follow", "session": session}))
 
     def end(self) -> None:
         self.socket.close()

@@ -1,5 +1,102 @@
-"""Writes a script that shows a failure without isoloss.
+"""Writes a short script that shows a failure without isoloss, from the subject's template in templates/.
 
-The script is put together from the very source that the check ran, cut down to the one case, so it cannot drift from
-the adapter.
+A script has the counterexample's data and split, but a smaller model. So the worker tries it, and keeps it only if it
+shows the failure too. Otherwise the runner writes one that calls `isoloss replay`.
 """
+
+import contextlib
+import inspect
+import io
+import os
+import re
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jinja2
+import torch.distributed as dist
+
+from isoloss import objectives
+from isoloss.case import Case
+from isoloss.loaded import Subject
+from isoloss.objectives import means, predictions
+from isoloss.repro.users_code import model_facts, users_source
+
+_QUANTITIES = ("loss", "update", "replicas", "finite", "steps", "scale")
+
+
+class _NoScript(Exception):
+    pass
+
+
+def _require(holds: object) -> str:
+    """For a template to say which cases it can show."""
+    if not holds:
+        raise _NoScript
+    return ""
+
+
+def _functions(*modules: Any) -> str:
+    own = (each for module in modules for each in vars(module).values() if inspect.getmodule(each) is module)
+    return "\n\n".join(inspect.getsource(each) for each in own if inspect.isfunction(each))
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    line_statement_prefix="%",
+    keep_trailing_newline=True,
+    undefined=jinja2.StrictUndefined,
+)
+_templates.filters["py"] = ascii
+_templates.globals |= {"require": _require, "absolute": os.path.abspath, "functions": _functions}
+
+
+def script_for(subject: Subject, request: dict[str, Any]) -> str:
+    """All of the script but its opening comment. It is empty if no template covers the failure."""
+    declaration, failure = subject.variants[request["variant"]], request["failure"]
+    # With equal shapes, the script needs no code for padding.
+    request = request | {"models": subject.models, "case": request["case"] | {"uniform_shapes": True}}
+    case = Case(request, declaration, 0, Path(), "cpu")
+    steps = [[[case.collate(samples) for samples in window] for window in step] for step in case._steps]
+    template = subject.loop.__module__.rpartition(".")[2] if subject.is_adapter else "loop"
+    has_users_code = not subject.is_adapter or case.options.get("trainer") or case.options.get("module")
+    try:
+        _require(subject.device == "cpu" and failure["quantity"] in _QUANTITIES and request["case"]["master_weights"])
+        return _templates.get_template(f"{template}.jinja").render(
+            subject=subject,
+            adapter=inspect.getmodule(subject.loop),
+            declared=declaration,
+            case=case,
+            spelt=request["case"],
+            failure=failure,
+            steps=steps,
+            samples=[case.collate([sample]) for sample in case.samples()],
+            own=model_facts(case),
+            source=users_source(subject) if has_users_code else "",
+            objective=inspect.getmodule(objectives.named(case.objective).loss_sums),
+            means=means,
+            predictions=predictions,
+        )
+    except (_NoScript, jinja2.TemplateNotFound):
+        return ""
+
+
+def run(script: str, folder: Path) -> list[dict[str, Any]]:
+    """Tries a script on a rank whose process group is ready. The one step of the reply has its exit status."""
+    with (
+        mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT),
+        mock.patch("tempfile.tempdir", str(folder)),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        try:
+            exec(script, {"__name__": "__main__"})
+        except SystemExit as ending:
+            return [{"exit": ending.code}]
+    return []
+
+
+def shows_failure(failure: dict[str, Any], trial: dict[str, Any]) -> bool:
+    if not failure["ending"]:
+        return any(steps == [{"exit": 1}] for steps in trial.get("ranks", []))
+    raised = re.search(r" raised \w+", failure["ending"])
+    return trial["status"] in ("failed", "hang") and (not raised or raised[0] in trial["message"])

@@ -86,6 +86,7 @@ def catalogue() -> list[dict[str, Any]]:
         packages = ("torch", *adapter.packages)
         entries.append(
             {"name": name, "summary": adapter.summary, "versions": _versions(packages), "problem": _missing(packages)}
+            | {"is_adapter": True}
         )
     for name, plugin in _plugins().items():
         versions = _plugin_version(name)

@@ -40,7 +40,7 @@ def _hugging_face() -> ModuleType:
     return hugging_face
 
 
-def _encoded(tensors: Mapping[str, Tensor], sample_size: int | None) -> dict[str, str]:
+def _encoded(tensors: Mapping[str, Tensor], sample_size: int | None) -> dict[str, bytes]:
     return {name: weights.encode(tensor, sample_size) for name, tensor in tensors.items()}
 
 

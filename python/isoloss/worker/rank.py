@@ -15,7 +15,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from isoloss import repro, weights
 from isoloss.case import Case
 from isoloss.errors import SetupError, Unsupported
 from isoloss.loaded import Subject
@@ -82,12 +84,24 @@ def _is_setup_problem(error: BaseException) -> bool:
 
 def _steps(subject: Subject, request: dict[str, Any], rank: int, folder: Path, device: str) -> Callable[[], Any]:
     """What runs the subject and gives its steps."""
+    if "script" in request:
+        return functools.partial(repro.run, request["script"], folder / "case")
     if subject.is_loss:
         return functools.partial(losses.run, subject.loop, request, rank, device)
     case = Case(
         request | {"models": subject.models}, subject.variants[request["variant"]], rank, folder / "case", device
     )
-    return lambda: (subject.loop(case), case._reported)[1]
+
+    def run() -> Any:
+        with register_optimizer_step_pre_hook(note_gradient):
+            subject.loop(case)
+        return case._reported
+
+    def note_gradient(optimizer: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if not (arguments[1:] or keywords.get("closure")):  # With a closure, the last backward is yet to come.
+            case._gradient |= weights.gradient_at(optimizer)
+
+    return run
 
 
 def _run(subject: Subject, steps: Callable[[], Any]) -> dict[str, Any]:
@@ -112,10 +126,11 @@ def _main(subject: Subject, place: RankPlace, folder: Path, supervisor: Connecti
     device = _join(place, folder, subject.device)
     supervisor.send({"status": "ok"})
     for number in range(1, _MOST_CASES + 1):
-        reply = _run(subject, _steps(subject, supervisor.recv(), place.rank, folder, device))
+        request = supervisor.recv()
+        reply = _run(subject, _steps(subject, request, place.rank, folder, device))
         is_leaking = len(os.listdir("/proc/self/fd")) > _MOST_DESCRIPTORS
         is_leaking |= len(os.listdir("/proc/self/task")) > _MOST_THREADS
-        reply["spent"] = number == _MOST_CASES or is_leaking or not dist.is_initialized()
+        reply["spent"] = number == _MOST_CASES or is_leaking or "script" in request or not dist.is_initialized()
         reply["imported"] = [name for name in sys.modules if name not in inherited] if number == 1 else []
         sys.stdout.flush()
         supervisor.send(reply)

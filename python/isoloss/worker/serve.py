@@ -1,6 +1,5 @@
 """The worker's end of the protocol."""
 
-import json
 import os
 import shutil
 import signal
@@ -10,15 +9,15 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from isoloss import messages
 from isoloss.errors import LoadError
 from isoloss.loaded import Subject
+from isoloss.messages import PROTOCOL
 from isoloss.process import lifetime
 from isoloss.process.cluster import Cluster, NodeLost
 from isoloss.process.group import Groups, Job, RunnerGone
 from isoloss.process.outcome import Reply
 from isoloss.worker import loading
-
-PROTOCOL = 1
 
 
 def _prepare_environment(scratch: Path, is_local: bool) -> None:
@@ -40,21 +39,6 @@ def _prepare_environment(scratch: Path, is_local: bool) -> None:
         stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
 
 
-def _repro(subject: Subject, request: Reply) -> Reply:
-    from isoloss.losses import subject as losses
-    from isoloss.repro import facts, script
-
-    if subject.is_loss:
-        return {"status": "ok", "script": losses.script(subject.name, subject.device, request)}
-    try:
-        return {"status": "ok", "script": script.script_for(subject, request)}
-    except facts.NoScript as reason:
-        return {"status": "unsupported", "message": str(reason)}
-    except Exception as error:  # The finding stands, with a script that calls `isoloss replay`.
-        traceback.print_exc()
-        return {"status": "error", "message": repr(error)}
-
-
 class _Worker:
     def __init__(self) -> None:
         self.runner = socket.socket(fileno=int(os.environ.pop("ISOLOSS_FD")))
@@ -63,6 +47,7 @@ class _Worker:
         self.cluster = Cluster.from_environment()
         self.groups: Any = None
         self.subject: Subject
+        self.shown: dict[str, bool] = {}  # whether each repro script has shown its failure
 
     def leave(self) -> None:
         """A runner that is alive ends its workers itself, so this one has been killed and nobody else will tidy up."""
@@ -78,13 +63,29 @@ class _Worker:
         self.subject = loading.across_machines(subject, self.cluster.nodes) if self.cluster else subject
         return rank.job_of(self.subject)
 
+    def script(self, request: Reply) -> Reply:
+        from isoloss import repro
+        from isoloss.losses import subject as losses
+
+        if self.subject.is_loss:
+            return {"status": "ok", "script": losses.script(self.subject.name, self.subject.device, request)}
+        try:
+            script = repro.script_for(self.subject, request)
+        except Exception:  # The finding stands, with a script that calls `isoloss replay`.
+            traceback.print_exc()
+            return {"status": "error"}
+        if script and script not in self.shown:
+            trial = {"script": script, "timeout": request["failure"]["seconds"], "fresh": True}
+            self.shown[script] = repro.shows_failure(request["failure"], self.groups.run(request | trial))
+        return {"status": "ok", "script": script} if self.shown.get(script) else {"status": "unsupported"}
+
     def answer(self, request: Reply) -> Reply:
         if request["protocol"] != PROTOCOL:
-            raise LoadError("error", f"the runner speaks protocol {request['protocol']}, not {PROTOCOL}")
+            raise LoadError("error", f"the runner speaks protocol {request['protocol']}, and this worker {PROTOCOL}")
         if request["op"] == "list":
             return {"status": "ok", "subjects": loading.catalogue()}
         if request["op"] == "repro":
-            return _repro(self.subject, request)
+            return self.script(request)
         if request["op"] == "run":
             reply: Reply = self.groups.run(request)
             return reply
@@ -99,16 +100,15 @@ class _Worker:
         return {"status": "ok", **loading.description(self.subject)}
 
     def answer_all(self) -> None:
-        for line in self.runner.makefile("rb"):
+        stream = self.runner.makefile("rb")
+        while request := messages.read(stream):
             try:
-                reply = self.answer(json.loads(line))
+                reply = self.answer(request)
             except LoadError as error:
                 reply = {"status": error.status, "message": error.message, "details": error.details}
             except NodeLost as error:
                 reply = {"status": "lost", "message": str(error)}
-            # Lone surrogates, which a subject's messages may hold, are not valid JSON text.
-            text = json.dumps({"protocol": PROTOCOL, **reply}, ensure_ascii=False)
-            self.runner.sendall(text.encode(errors="replace") + b"\n")
+            self.runner.sendall(messages.pack({"protocol": PROTOCOL, **reply}))
 
 
 def serve() -> None:

@@ -10,10 +10,11 @@
 
 namespace isoloss::conformance {
 
-// What one rank's user sees after one step.
-struct StepObservation {
-  std::optional<double> loss;
-  Weights weights;
+// What one rank did in one step.
+struct StepTrace {
+  std::optional<double> loss;  // as it was logged
+  Weights gradient;            // that the optimizer was given; empty if it got shards or copies, or did not step
+  Weights weights;             // after the step
   // Whatever else a feature asks for, under the names of docs/adapters.md.
   std::map<std::string, std::vector<double>> values;
   std::map<std::string, std::string> texts;
@@ -24,7 +25,8 @@ struct StepObservation {
   std::string text(const std::string& name) const { return texts.contains(name) ? texts.at(name) : ""; }
 };
 
-struct Observation {
+// What a run did: all that judges and diagnosis know of it.
+struct Trace {
   enum class Status : uint8_t {
     kCompleted,
     kFailed,       // the subject raised or died
@@ -36,7 +38,7 @@ struct Observation {
   Status status = Status::kCompleted;
   std::string message;  // one line, unless the case completed
   std::string details;  // tracebacks and stacks
-  std::vector<std::vector<StepObservation>> ranks;
+  std::vector<std::vector<StepTrace>> ranks;
   // Of a failure: whether it left another rank waiting, and whether every rank raised.
   bool stranded = false;
   bool refused = false;

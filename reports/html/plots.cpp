@@ -1,0 +1,84 @@
+#include "isoloss/reports/html/plots.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "isoloss/reports/causes.h"
+#include "isoloss/reports/words.h"
+
+namespace isoloss::reports {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr size_t kMostPlots = 60;
+
+struct Dot {
+  int x;  // from 1
+  double y;
+  const char* style;
+  std::string text;
+};
+
+// The range spans at least 1% either way of `middle`, so that rounding does not look like a fault.
+Json panel(const std::vector<Dot>& dots, double middle, const std::string& axis) {
+  const auto is_finite = [](double value) { return std::abs(value) < 1e30; };
+  double low = middle - (0.01 * std::abs(middle)) - 1e-30;
+  double high = middle + (0.01 * std::abs(middle));
+  int most = 2;
+  for (const Dot& dot : dots) {
+    most = std::max(most, dot.x);
+    if (is_finite(dot.y)) low = std::min(low, dot.y), high = std::max(high, dot.y);
+  }
+  const auto x = [&](double value) { return 58 + (220 * (value - 1) / (most - 1)); };
+  const auto y = [&](double value) { return is_finite(value) ? 122 - (110 * (value - low) / (high - low)) : 12; };
+
+  Json panel{{"axis", axis}};
+  for (const double level : {low, high, middle}) {
+    if (level != middle && std::abs(y(level) - y(middle)) < 12) continue;
+    panel["rules"].push_back(
+        {{"class", level == middle ? "right" : "rule"}, {"y", y(level)}, {"text", fmt::format("{:.4g}", level)}});
+  }
+  for (int64_t tick = 1; tick <= most; tick += (most + int64_t{7}) / 8) {
+    panel["ticks"].push_back({{"x", x(static_cast<double>(tick))}, {"text", tick}});
+  }
+  for (const Dot& dot : dots)
+    panel["dots"].push_back({{"class", dot.style}, {"x", x(dot.x)}, {"y", y(dot.y)}, {"text", dot.text}});
+  return panel;
+}
+
+Json loss_panels(const Group& variant) {
+  Json panels;
+  for (const bool by_ranks : {false, true}) {
+    std::vector<Dot> dots;
+    for (const Result* result : variant) {
+      if ((suite_of(*result) == "world") != by_ranks) continue;
+      for (const LossPoint& point : result->losses) {
+        dots.push_back({by_ranks ? point.world_size : point.accumulation_steps, point.observed / point.expected,
+                        point.holds ? "pass" : "fail",
+                        fmt::format("{} on {}: reported {:.7g}, expected {:.7g}",
+                                    counted(point.accumulation_steps, "micro-batch", "micro-batches"),
+                                    counted(point.world_size, "rank"), point.observed, point.expected)});
+      }
+    }
+    if (!dots.empty()) panels.push_back(panel(dots, 1, by_ranks ? "world size" : "accumulation steps"));
+  }
+  return panels;
+}
+
+}  // namespace
+
+Json plots_of(const Report& report) {
+  Json plots;
+  for (const Group& variant : group_by(all_of(report.results), title_of)) {
+    const Json panels = loss_panels(variant);
+    if (panels.empty()) continue;
+    if (plots.size() == kMostPlots) return plots.push_back({{"title", "Further plots are left out."}}), plots;
+    plots.push_back({{"title", title_of(*variant.front())}, {"panels", panels}});
+  }
+  return plots;
+}
+
+}  // namespace isoloss::reports
