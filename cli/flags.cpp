@@ -6,10 +6,10 @@
 #include <map>
 #include <set>
 
+#include "isoloss/conformance/commands/outputs.h"
 #include "isoloss/conformance/commands/paths.h"
 #include "isoloss/conformance/commands/project_file.h"
-#include "isoloss/conformance/commands/usage_error.h"
-#include "isoloss/reports/input.h"
+#include "isoloss/reports/files.h"
 
 namespace isoloss::cli {
 namespace {

@@ -3,7 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "isoloss/conformance/commands/arguments.h"
-#include "isoloss/conformance/commands/bench.h"
+#include "isoloss/conformance/commands/commands.h"
 
 // The flags of each command, bound to what they fill in.
 namespace isoloss::cli {

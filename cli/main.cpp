@@ -5,14 +5,11 @@
 #include <cstdlib>
 
 #include "flags.h"
-#include "isoloss/conformance/commands/check.h"
-#include "isoloss/conformance/commands/list.h"
-#include "isoloss/conformance/commands/replay.h"
+#include "isoloss/conformance/commands/commands.h"
+#include "isoloss/conformance/commands/outputs.h"
 #include "isoloss/conformance/commands/run.h"
-#include "isoloss/conformance/commands/saved_reports.h"
 #include "isoloss/conformance/commands/subjects.h"
-#include "isoloss/conformance/commands/usage_error.h"
-#include "isoloss/reports/input.h"
+#include "isoloss/reports/files.h"
 #include "isoloss/reports/words.h"
 #include "isoloss/subjects/in_process_engine.h"
 

@@ -20,7 +20,7 @@ room(trace weights.cpp)
 room(objectives objectives.cpp records.cpp
   USES case)
 
-room(subject case_json.cpp interruption.cpp message.cpp process.cpp protocol.cpp scratch.cpp subject.cpp validity.cpp
+room(subject case_json.cpp interruption.cpp message.cpp process.cpp protocol.cpp subject.cpp
   worker.cpp
   USES objectives trace
   LIBRARIES fmt::fmt nlohmann_json::nlohmann_json)
@@ -35,7 +35,7 @@ room(oracle exact_loss.cpp model_oracle.cpp oracle.cpp
 # Only this room includes Torch, which keeps the others quick to compile.
 isoloss_use_torch(isoloss_oracle PRIVATE)
 
-room(judge expectation.cpp judges.cpp loss_function.cpp loss_trial.cpp property.cpp trial.cpp trial_runner.cpp
+room(judge expectation.cpp judges.cpp loss_trial.cpp trial.cpp
   USES generate oracle
   LIBRARIES isoloss::reports fmt::fmt nlohmann_json::nlohmann_json)
 
@@ -50,13 +50,12 @@ room(suites accumulation.cpp features.cpp kernel.cpp objectives.cpp outputs.cpp 
   USES judge
   LIBRARIES isoloss::reports fmt::fmt)
 
-room(run describe.cpp loss_checker.cpp pending_result.cpp runner.cpp selection.cpp training_checker.cpp
+room(run describe.cpp pending_result.cpp runner.cpp selection.cpp checkers.cpp
   USES diagnosis suites
   LIBRARIES fmt::fmt)
 
-room(commands bench.cpp check.cpp check_loss.cpp check_subjects.cpp claimed_files.cpp known_failures.cpp list.cpp
-  outputs.cpp paths.cpp project_file.cpp python.cpp replay.cpp run.cpp saved_reports.cpp side_files.cpp subjects.cpp
-  variants.cpp
+room(commands bench.cpp check.cpp check_loss.cpp check_subjects.cpp known_failures.cpp list.cpp
+  outputs.cpp paths.cpp project_file.cpp replay.cpp run.cpp saved_reports.cpp side_files.cpp subjects.cpp
   USES run
   LIBRARIES fmt::fmt nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
 target_compile_definitions(isoloss_commands PRIVATE ISOLOSS_VERSION="${PROJECT_VERSION}")

@@ -5,19 +5,16 @@ isoloss_library(reports
   files.cpp
   html/page.cpp
   html/plots.cpp
-  input.cpp
   json.cpp
   junit.cpp
   known_failures.cpp
   markdown.cpp
-  markup.cpp
   options.cpp
   progress.cpp
   report.cpp
   repro.cpp
   secret_signs.cpp
   secrets.cpp
-  symptoms.cpp
   terminal.cpp
   unescaped.cpp
   words.cpp)

@@ -8,7 +8,7 @@
 #include <unordered_map>
 
 #include "isoloss/reports/causes.h"
-#include "isoloss/reports/symptoms.h"
+#include "isoloss/reports/report.h"
 
 namespace isoloss::reports {
 namespace {

@@ -6,7 +6,6 @@
 #include <set>
 
 #include "isoloss/reports/diff.h"
-#include "isoloss/reports/markup.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::reports {

@@ -1,6 +1,6 @@
 // The report as JSON. Each record lists its fields once, and that list serves both writing and reading. Absent values
 // and empty texts are null, and numbers that JSON cannot spell are "nan", "inf" and "-inf".
-#include "isoloss/reports/json.h"
+#include "isoloss/reports/formats.h"
 
 #include <fmt/format.h>
 
@@ -9,7 +9,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "isoloss/reports/input.h"
+#include "isoloss/reports/files.h"
 
 namespace isoloss::reports {
 namespace {

@@ -1,4 +1,4 @@
-#include "isoloss/reports/junit.h"
+#include "isoloss/reports/formats.h"
 
 #include <fmt/format.h>
 
@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "isoloss/reports/causes.h"
-#include "isoloss/reports/markup.h"
 #include "isoloss/reports/terminal.h"
+#include "isoloss/reports/words.h"
 
 namespace isoloss::reports {
 namespace {

@@ -11,8 +11,8 @@
 #include <set>
 #include <utility>
 
-#include "isoloss/reports/input.h"
-#include "isoloss/reports/symptoms.h"
+#include "isoloss/reports/files.h"
+#include "isoloss/reports/report.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::reports {

@@ -1,10 +1,10 @@
-#include "isoloss/reports/markdown.h"
+#include "isoloss/reports/formats.h"
 
 #include <fmt/format.h>
 
 #include "isoloss/reports/causes.h"
-#include "isoloss/reports/markup.h"
 #include "isoloss/reports/terminal.h"
+#include "isoloss/reports/words.h"
 
 namespace isoloss::reports {
 

@@ -1,7 +1,10 @@
 #include "isoloss/reports/report.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 namespace isoloss::reports {
 
@@ -26,6 +29,25 @@ ExitStatus exit_status(const Report& report) {
   if (report.partial || any([](const Result& result) { return result.verdict == Verdict::kError; })) return kNotChecked;
   const bool is_exercised = any([](const Result& result) { return result.verdict != Verdict::kUnsupported; });
   return is_exercised || !report.benchmarks.empty() ? kNothingUnexpected : kNotChecked;
+}
+
+Symptom symptom_of(const Result& finding) { return finding.symptom.value_or(Symptom{name_of(finding.verdict)}); }
+
+std::string symptom_text(const Symptom& symptom) {
+  if (!symptom.size) return symptom.kind;
+  if (!std::isfinite(*symptom.size)) return symptom.kind + " not finite";
+  const double percent = 100 * *symptom.size;
+  return percent >= 100 ? fmt::format("{} off by {:.0f}%", symptom.kind, percent)
+                        : fmt::format("{} off by {:.3g}%", symptom.kind, percent);
+}
+
+Growth growth(double was, double is, bool is_named) {
+  constexpr double kShare = 0.05;
+  constexpr double kFp32Noise = 1e-5;
+  constexpr double kBf16Noise = 1e-2;
+  if (!std::isfinite(was)) return std::isfinite(is) ? Growth::kSmaller : Growth::kSame;
+  if (std::abs(is - was) <= kShare * std::abs(was) + (is_named ? kBf16Noise : kFp32Noise)) return Growth::kSame;
+  return is < was ? Growth::kSmaller : Growth::kLarger;
 }
 
 }  // namespace isoloss::reports

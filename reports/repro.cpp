@@ -1,4 +1,4 @@
-#include "isoloss/reports/repro.h"
+#include "isoloss/reports/formats.h"
 
 #include <fmt/format.h>
 
@@ -6,8 +6,7 @@
 #include <sstream>
 
 #include "isoloss/reports/causes.h"
-#include "isoloss/reports/json.h"
-#include "isoloss/reports/markup.h"
+#include "isoloss/reports/words.h"
 
 namespace isoloss::reports {
 namespace {

@@ -21,4 +21,13 @@ std::string printable(std::string_view text);
 std::string shell_word(std::string_view text);
 std::string shell_command(const std::vector<std::string>& words);
 
+// Users' text, made safe for each format. All give valid UTF-8 without control characters other than line feed and tab.
+std::string plain_text(std::string_view text);
+
+// One line of Markdown code, in which nothing is markup, a link or a mention.
+std::string markdown_code(std::string_view text);
+
+// The same for a block of lines.
+std::string markdown_block(std::string_view text);
+
 }  // namespace isoloss::reports

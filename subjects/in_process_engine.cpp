@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "isoloss/conformance/subject/scratch.h"
+#include "isoloss/conformance/subject/process.h"
 #include "isoloss/engine/comm/in_process.h"
 #include "isoloss/subjects/engine_rank.h"
 

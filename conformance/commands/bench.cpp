@@ -1,13 +1,13 @@
-#include "isoloss/conformance/commands/bench.h"
+#include "isoloss/conformance/commands/commands.h"
 
 #include <fmt/format.h>
 
-#include "isoloss/conformance/commands/python.h"
+#include "isoloss/conformance/commands/outputs.h"
+#include "isoloss/conformance/commands/paths.h"
 #include "isoloss/conformance/commands/run.h"
-#include "isoloss/conformance/commands/usage_error.h"
 #include "isoloss/conformance/subject/message.h"
 #include "isoloss/conformance/subject/process.h"
-#include "isoloss/reports/json.h"
+#include "isoloss/reports/formats.h"
 #include "isoloss/reports/known_failures.h"
 
 namespace isoloss::commands {
@@ -18,10 +18,14 @@ using Json = nlohmann::json;
 // The peers are Python, so a worker measures them and our ops side by side.
 void measure(Run& run, const BenchArguments& bench, std::string& log) {
   constexpr conformance::Seconds kLongest{7200};
-  conformance::Process worker({python_worker("").front(), "-m", "isoloss.bench.serve"}, log);
-  Json request{{"device", run.arguments.device}, {"size", bench.size}, {"threads", bench.threads}};
+  conformance::Process worker(python_worker(""), log);
+  Json request{{"protocol", conformance::kProtocolVersion},
+               {"op", "bench"},
+               {"device", run.arguments.device},
+               {"size", bench.size},
+               {"threads", bench.threads}};
   const Json known = Json::parse(worker.exchange(conformance::pack(request), kLongest));
-  if (known.contains("problem")) throw std::runtime_error(known.at("problem").get<std::string>());
+  if (known.at("status") != "ok") throw std::runtime_error(known.at("message").get<std::string>());
   run.report.environment.merge(known.at("environment").get<std::map<std::string, std::string>>());
 
   const auto names = known.at("names").get<std::vector<std::string>>();

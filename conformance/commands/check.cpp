@@ -1,15 +1,13 @@
-#include "isoloss/conformance/commands/check.h"
+#include "isoloss/conformance/commands/commands.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
-#include "isoloss/conformance/commands/check_loss.h"
-#include "isoloss/conformance/commands/check_subjects.h"
+#include "isoloss/conformance/commands/outputs.h"
 #include "isoloss/conformance/commands/run.h"
 #include "isoloss/conformance/commands/subjects.h"
-#include "isoloss/conformance/commands/usage_error.h"
-#include "isoloss/conformance/run/selection.h"
+#include "isoloss/conformance/run/settings.h"
 #include "isoloss/reports/options.h"
 
 namespace isoloss::commands {

@@ -1,13 +1,12 @@
-#include "isoloss/conformance/commands/check_loss.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
-#include "isoloss/conformance/commands/python.h"
+#include "isoloss/conformance/commands/paths.h"
 #include "isoloss/conformance/commands/subjects.h"
 #include "isoloss/conformance/run/runner.h"
-#include "isoloss/conformance/run/selection.h"
+#include "isoloss/conformance/run/settings.h"
 #include "isoloss/conformance/subject/interruption.h"
 
 namespace isoloss::commands {

@@ -5,13 +5,12 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "isoloss/conformance/commands/outputs.h"
 #include "isoloss/conformance/commands/paths.h"
 #include "isoloss/conformance/commands/subjects.h"
-#include "isoloss/conformance/commands/usage_error.h"
 #include "isoloss/conformance/diagnosis/catalogue.h"
-#include "isoloss/conformance/run/selection.h"
+#include "isoloss/conformance/run/settings.h"
 #include "isoloss/reports/files.h"
-#include "isoloss/reports/input.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::commands {

@@ -1,4 +1,4 @@
-#include "isoloss/conformance/commands/list.h"
+#include "isoloss/conformance/commands/commands.h"
 
 #include <fmt/format.h>
 

@@ -28,4 +28,11 @@ std::optional<std::filesystem::path> file_named(const std::string& name, const s
 
 std::vector<std::filesystem::path> files_of_options(const Arguments& arguments);
 
+// The command that starts a Python worker. `python` is an interpreter or an environment's folder; if it is empty, the
+// worker runs in isoloss's own environment. It works in `folder`, or else in the current one. Throws UsageError.
+std::vector<std::string> python_worker(const std::string& python, const std::filesystem::path& folder = {});
+
+// That interpreter, as the user would type it here.
+std::string python_command(const std::string& python);
+
 }  // namespace isoloss::commands

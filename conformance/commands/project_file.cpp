@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <sstream>
 
-#include "isoloss/reports/input.h"
+#include "isoloss/reports/files.h"
 
 namespace isoloss::commands {
 namespace {

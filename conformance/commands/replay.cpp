@@ -1,16 +1,15 @@
-#include "isoloss/conformance/commands/replay.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 
-#include "isoloss/conformance/commands/check.h"
+#include "isoloss/conformance/commands/commands.h"
 #include "isoloss/conformance/commands/paths.h"
 #include "isoloss/conformance/commands/project_file.h"
-#include "isoloss/conformance/run/selection.h"
+#include "isoloss/conformance/run/settings.h"
 #include "isoloss/conformance/subject/protocol.h"
-#include "isoloss/reports/input.h"
-#include "isoloss/reports/json.h"
+#include "isoloss/reports/files.h"
+#include "isoloss/reports/formats.h"
 #include "isoloss/reports/options.h"
 #include "isoloss/reports/secrets.h"
 

@@ -9,15 +9,13 @@
 #include <fstream>
 #include <thread>
 
+#include "isoloss/conformance/commands/outputs.h"
 #include "isoloss/conformance/commands/paths.h"
 #include "isoloss/conformance/commands/project_file.h"
-#include "isoloss/conformance/commands/python.h"
-#include "isoloss/conformance/commands/usage_error.h"
 #include "isoloss/conformance/subject/interruption.h"
 #include "isoloss/reports/causes.h"
 #include "isoloss/reports/files.h"
-#include "isoloss/reports/input.h"
-#include "isoloss/reports/symptoms.h"
+#include "isoloss/reports/report.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::commands {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "isoloss/conformance/commands/arguments.h"
-#include "isoloss/conformance/commands/claimed_files.h"
 #include "isoloss/conformance/commands/known_failures.h"
+#include "isoloss/conformance/commands/outputs.h"
 #include "isoloss/conformance/commands/side_files.h"
 #include "isoloss/reports/progress.h"
 #include "isoloss/reports/secrets.h"

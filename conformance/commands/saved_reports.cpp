@@ -1,14 +1,14 @@
-#include "isoloss/conformance/commands/saved_reports.h"
+#include "isoloss/conformance/commands/commands.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <future>
 
-#include "isoloss/conformance/commands/claimed_files.h"
+#include "isoloss/conformance/commands/outputs.h"
 #include "isoloss/reports/causes.h"
 #include "isoloss/reports/diff.h"
-#include "isoloss/reports/json.h"
+#include "isoloss/reports/formats.h"
 #include "isoloss/reports/terminal.h"
 
 namespace isoloss::commands {

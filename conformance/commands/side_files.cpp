@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "isoloss/reports/files.h"
-#include "isoloss/reports/repro.h"
+#include "isoloss/reports/formats.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::commands {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "isoloss/conformance/commands/claimed_files.h"
+#include "isoloss/conformance/commands/outputs.h"
 #include "isoloss/reports/report.h"
 
 namespace isoloss::commands {

@@ -8,9 +8,9 @@
 #include <future>
 #include <map>
 
-#include "isoloss/conformance/commands/python.h"
-#include "isoloss/conformance/commands/usage_error.h"
-#include "isoloss/conformance/run/selection.h"
+#include "isoloss/conformance/commands/outputs.h"
+#include "isoloss/conformance/commands/paths.h"
+#include "isoloss/conformance/run/settings.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::commands {

@@ -5,7 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "isoloss/conformance/commands/arguments.h"
 #include "isoloss/conformance/commands/run.h"
+#include "isoloss/conformance/subject/subject.h"
 #include "isoloss/conformance/subject/worker.h"
 
 namespace isoloss::commands {
@@ -40,5 +42,19 @@ void complain_of(const std::string& name, const conformance::LoadError& error, R
 
 // The named subjects. A worker is asked for them once.
 const std::vector<conformance::CatalogueEntry>& catalogue(const Arguments& arguments);
+
+// The training suites on each variant of each subject, added to the run's report.
+void check_subjects(Run& run);
+
+// The kernel suite on one loss function, added to the run's report.
+void check_loss(Run& run, const std::string& name);
+
+struct PlannedVariant {
+  conformance::Subject* variant;
+  conformance::Settings settings;
+};
+
+// Which of a subject's variants run, and on which properties. One that the user named gets all that were selected.
+std::vector<PlannedVariant> plan_variants(const conformance::LoadedSubject& subject, const Arguments& arguments);
 
 }  // namespace isoloss::commands

@@ -1,9 +1,6 @@
-#include "isoloss/conformance/diagnosis/diagnose.h"
 
 #include "isoloss/conformance/diagnosis/catalogue.h"
-#include "isoloss/conformance/diagnosis/divisors.h"
 #include "isoloss/conformance/diagnosis/hypotheses.h"
-#include "isoloss/conformance/diagnosis/reweighting.h"
 #include "isoloss/conformance/diagnosis/unsplit.h"
 #include "isoloss/conformance/judge/judges.h"
 

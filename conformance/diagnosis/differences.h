@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "isoloss/conformance/judge/property.h"
+#include "isoloss/conformance/judge/judges.h"
 
 namespace isoloss::conformance {
 

@@ -1,4 +1,4 @@
-#include "isoloss/conformance/diagnosis/divisors.h"
+#include "isoloss/conformance/diagnosis/hypotheses.h"
 
 #include <fmt/format.h>
 

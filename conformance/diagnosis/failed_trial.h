@@ -6,8 +6,8 @@
 
 #include "isoloss/conformance/diagnosis/differences.h"
 #include "isoloss/conformance/diagnosis/fit.h"
-#include "isoloss/conformance/judge/property.h"
-#include "isoloss/conformance/judge/trial_runner.h"
+#include "isoloss/conformance/judge/judges.h"
+#include "isoloss/conformance/judge/trial.h"
 
 namespace isoloss::conformance {
 

@@ -1,8 +1,12 @@
 #pragma once
 
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "isoloss/conformance/diagnosis/failed_trial.h"
+#include "isoloss/conformance/judge/loss_trial.h"
+#include "isoloss/reports/report.h"
 
 namespace isoloss::conformance {
 
@@ -28,5 +32,22 @@ void join_micro_batches(Case& c);
 
 // The stage that holds a parameter; the first for a tied one.
 int stage_of(const Case& c, const std::string& parameter);
+
+// Measures the divisors, and names the fault if exactly one explanation survives. It never sees the subject's name.
+reports::Diagnosis diagnose(FailedTrial failed);
+
+// What the subject divided each micro-batch's summed loss by, in the loss or the update that is wrong. This assumes no
+// particular fault. Nothing if the failure is of another kind, or the case is too large to tell.
+std::optional<reports::Divisors> measure_divisors(const FailedTrial& failed);
+
+// "The update divides the micro-batches by 2 and 4, where 3 is right."
+std::string describe(const reports::Divisors& divisors, const Case& c);
+
+// The fewest faults of weightings.h, at most two, that predict the wrong loss or update in the counterexample and in
+// fresh cases in which look-alikes differ. Empty if none do, or if other faults do just as well.
+std::vector<std::string> weighting_faults(const FailedTrial& failed);
+
+// Names the fault behind a failed call of a loss function, if further calls bear one out.
+reports::Diagnosis diagnose(LossFunction& function, const LossTrial& trial, LossAspect aspect);
 
 }  // namespace isoloss::conformance

@@ -1,6 +1,6 @@
 // Most kernel faults have no one predictable effect, but each has a condition. It is named if fresh cases fail with
 // that condition and pass without it.
-#include "isoloss/conformance/diagnosis/kernel_hypotheses.h"
+#include "isoloss/conformance/diagnosis/hypotheses.h"
 
 #include <algorithm>
 #include <array>

@@ -1,7 +1,7 @@
 // Most faults only give micro-batches the wrong weights. Each hypothesis of weightings.cpp predicts those weights, and
 // so the loss and the update. This file keeps the hypotheses that predict the counterexample, and then runs splits on
 // which look-alikes differ.
-#include "isoloss/conformance/diagnosis/reweighting.h"
+#include "isoloss/conformance/diagnosis/hypotheses.h"
 
 #include <algorithm>
 #include <cmath>

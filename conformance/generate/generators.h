@@ -1,7 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <type_traits>
+#include <vector>
 
+#include "isoloss/conformance/case/case.h"
+#include "isoloss/conformance/case/loss_case.h"
 #include "isoloss/conformance/subject/subject.h"
 
 namespace isoloss::conformance {
@@ -35,5 +40,14 @@ Objective usual_objective(const Declaration& declaration);
 
 // A factor that stays the same throughout a case, if the subject has a scaler.
 std::optional<Scaler> steady_scaler(const Declaration& declaration, double factor);
+
+// Strictly smaller cases, the boldest cuts first.
+std::vector<Case> smaller_cases(const Case& c);
+// Only sizes change, so that a smaller case is still one of its property.
+std::vector<LossCase> smaller_cases(const LossCase& c);
+
+// Follows smaller cases for as long as one of them still fails.
+template <typename AnyCase>
+AnyCase shrink(const AnyCase& c, const std::function<bool(const std::type_identity_t<AnyCase>&)>& still_fails);
 
 }  // namespace isoloss::conformance

@@ -1,4 +1,4 @@
-#include "isoloss/conformance/generate/shrink.h"
+#include "isoloss/conformance/generate/generators.h"
 
 #include <rapidcheck.h>
 

@@ -1,6 +1,7 @@
 #include "isoloss/conformance/judge/trial.h"
 
 #include <fmt/format.h>
+#include <malloc.h>
 
 #include <algorithm>
 #include <future>
@@ -91,6 +92,13 @@ Trial run_trial(Subject& subject, Oracle& oracle, const Case& c, const RunOption
   return trial;
 } catch (const OracleError& error) {
   return {.c = c, .observed = {.status = Trace::Status::kError, .message = error.what()}};
+}
+
+Trial TrialRunner::run(const Case& c, RunMode mode) {
+  Trial trial = limit_.apply(mode, [&](const RunOptions& options) { return run_trial(subject_, oracle_, c, options); });
+  // Tensors of ever new shapes leave holes in glibc's heap that it does not reuse, so a long run would keep growing.
+  if (mode != RunMode::kHurried) ::malloc_trim(0);
+  return trial;
 }
 
 }  // namespace isoloss::conformance

@@ -2,7 +2,7 @@
 // counted. One that fails is shrunk, confirmed in fresh processes, diagnosed, measured and given a repro script. One
 // fault usually fails many properties, so that is done in full only for the first failure of each cause.
 //
-// What differs between the two kinds of subject is in a checker: training_checker.h and loss_checker.h.
+// What differs between the two kinds of subject is in a checker: checkers.h.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 #include <list>
 #include <string>
 
-#include "isoloss/conformance/generate/shrink.h"
+#include "isoloss/conformance/generate/generators.h"
 #include "isoloss/conformance/judge/time_limit.h"
 #include "isoloss/conformance/run/describe.h"
 #include "isoloss/conformance/run/pending_result.h"

@@ -11,10 +11,9 @@
 
 #include "isoloss/conformance/generate/draw.h"
 #include "isoloss/conformance/judge/judges.h"
-#include "isoloss/conformance/run/loss_checker.h"
+#include "isoloss/conformance/run/checkers.h"
 #include "isoloss/conformance/run/recorder.h"
-#include "isoloss/conformance/run/selection.h"
-#include "isoloss/conformance/run/training_checker.h"
+#include "isoloss/conformance/run/settings.h"
 #include "isoloss/conformance/subject/interruption.h"
 
 namespace isoloss::conformance {

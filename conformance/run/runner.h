@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "isoloss/conformance/judge/loss_function.h"
-#include "isoloss/conformance/judge/property.h"
+#include "isoloss/conformance/judge/judges.h"
+#include "isoloss/conformance/judge/loss_trial.h"
 #include "isoloss/conformance/oracle/oracle.h"
 #include "isoloss/conformance/run/settings.h"
 #include "isoloss/conformance/suites/kernel.h"

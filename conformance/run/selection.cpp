@@ -1,4 +1,4 @@
-#include "isoloss/conformance/run/selection.h"
+#include "isoloss/conformance/run/settings.h"
 
 #include <fnmatch.h>
 

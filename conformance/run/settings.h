@@ -7,7 +7,10 @@
 #include <string>
 #include <vector>
 
+#include "isoloss/conformance/judge/judges.h"
 #include "isoloss/conformance/oracle/model_oracle.h"
+#include "isoloss/conformance/suites/kernel.h"
+#include "isoloss/conformance/suites/suites.h"
 #include "isoloss/reports/report.h"
 
 namespace isoloss::conformance {
@@ -28,5 +31,12 @@ struct Settings {
   bool diagnose = true;
   std::function<void(const reports::Result&)> on_finding;  // called as soon as one is confirmed
 };
+
+// The properties that the settings' suites and patterns ask for: of the training suites, and of the kernel suite.
+std::vector<const Property*> selected_properties(const Settings& settings);
+std::vector<const LossProperty*> selected_loss_properties(const Settings& settings);
+
+// Null if the training suites have none.
+const Property* property_named(const std::string& name);
 
 }  // namespace isoloss::conformance

@@ -2,6 +2,14 @@
 
 #include "isoloss/conformance/objectives/objectives.h"
 
+template <typename T>
+struct nlohmann::adl_serializer<std::optional<T>> {
+  static void to_json(json& to, const std::optional<T>& value) { to = value ? json(*value) : json(); }
+  static void from_json(const json& from, std::optional<T>& value) {
+    value = from.is_null() ? std::nullopt : std::optional(from.get<T>());
+  }
+};
+
 namespace isoloss::conformance {
 
 using Json = nlohmann::json;
@@ -10,6 +18,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sample, input_ids, labels, attention_mask)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Model, vocab_size, hidden_size, intermediate_size, layers, heads, tied, skip, table,
                                    value_head, rare_parameter, overflows, returns, name, seed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Scaler, initial, growth_interval)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Pipeline, cuts, schedule, cargo, labels_at, mask_at, checkpoint, class_name)
 
 namespace {
 
@@ -30,78 +39,22 @@ Json encode(const Case& c, const std::vector<T>& items) {
   return json;
 }
 
-template <typename T>
-Json encode_optional(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
-}
-
-template <typename T>
-void decode_optional(const Json& json, std::optional<T>& value) {
-  if (!json.is_null()) value = json.get<T>();
-}
-
 }  // namespace
 
-void to_json(Json& json, const Pipeline& pipeline) {
-  json = {{"cuts", pipeline.cuts},
-          {"schedule", pipeline.schedule},
-          {"cargo", encode_optional(pipeline.cargo)},
-          {"labels_at", pipeline.labels_at},
-          {"mask_at", pipeline.mask_at},
-          {"checkpoint", pipeline.checkpoint},
-          {"class_name", encode_optional(pipeline.class_name)}};
+// All but the samples, which get their objective's further inputs.
+#define ISOLOSS_CASE_FIELDS                                                                                           \
+  model, objective, label_smoothing, reduction, dtype, master_weights, lr, lr_decay, momentum, max_grad_norm, scaler, \
+      resume_after, evaluate, pipeline, uniform_shapes, accumulation_steps
+
+void to_json(Json& nlohmann_json_j, const Case& nlohmann_json_t) {
+  NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_TO, ISOLOSS_CASE_FIELDS))
+  nlohmann_json_j["world_size"] = nlohmann_json_t.world_size();
+  nlohmann_json_j["steps"] = encode(nlohmann_json_t, nlohmann_json_t.steps);
+  for (const Term& term : terms_of(nlohmann_json_t.objective)) nlohmann_json_j["terms"][term.name] = term.weight;
 }
 
-void from_json(const Json& json, Pipeline& pipeline) {
-  json.at("cuts").get_to(pipeline.cuts);
-  json.at("schedule").get_to(pipeline.schedule);
-  decode_optional(json.at("cargo"), pipeline.cargo);
-  json.at("labels_at").get_to(pipeline.labels_at);
-  json.at("mask_at").get_to(pipeline.mask_at);
-  json.at("checkpoint").get_to(pipeline.checkpoint);
-  decode_optional(json.at("class_name"), pipeline.class_name);
-}
-
-void to_json(Json& json, const Case& c) {
-  json = {{"model", c.model},
-          {"objective", c.objective},
-          {"label_smoothing", c.label_smoothing},
-          {"reduction", c.reduction},
-          {"dtype", c.dtype},
-          {"master_weights", c.master_weights},
-          {"lr", c.lr},
-          {"lr_decay", c.lr_decay},
-          {"momentum", c.momentum},
-          {"max_grad_norm", encode_optional(c.max_grad_norm)},
-          {"scaler", encode_optional(c.scaler)},
-          {"resume_after", c.resume_after},
-          {"evaluate", c.evaluate},
-          {"pipeline", encode_optional(c.pipeline)},
-          {"uniform_shapes", c.uniform_shapes},
-          {"accumulation_steps", c.accumulation_steps},
-          {"world_size", c.world_size()},
-          {"steps", encode(c, c.steps)}};
-  for (const Term& term : terms_of(c.objective)) json["terms"][term.name] = term.weight;
-}
-
-void from_json(const Json& json, Case& c) {
-  json.at("model").get_to(c.model);
-  json.at("objective").get_to(c.objective);
-  json.at("label_smoothing").get_to(c.label_smoothing);
-  json.at("reduction").get_to(c.reduction);
-  json.at("dtype").get_to(c.dtype);
-  json.at("master_weights").get_to(c.master_weights);
-  json.at("lr").get_to(c.lr);
-  json.at("lr_decay").get_to(c.lr_decay);
-  json.at("momentum").get_to(c.momentum);
-  decode_optional(json.at("max_grad_norm"), c.max_grad_norm);
-  decode_optional(json.at("scaler"), c.scaler);
-  json.at("resume_after").get_to(c.resume_after);
-  json.at("evaluate").get_to(c.evaluate);
-  decode_optional(json.at("pipeline"), c.pipeline);
-  json.at("uniform_shapes").get_to(c.uniform_shapes);
-  json.at("accumulation_steps").get_to(c.accumulation_steps);
-  json.at("steps").get_to(c.steps);
+void from_json(const Json& nlohmann_json_j, Case& nlohmann_json_t) {
+  NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_FROM, ISOLOSS_CASE_FIELDS, steps))
 }
 
 }  // namespace isoloss::conformance

@@ -11,9 +11,11 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <iterator>
+#include <system_error>
 #include <thread>
 
 #include "isoloss/conformance/subject/interruption.h"
@@ -185,6 +187,17 @@ std::string Process::exchange(const std::string& request, Seconds timeout) {
     if (!due && reply.size() > kLineLimit) throw WorkerLost("the worker sent a line of more than 256 MiB");
   }
   return reply;
+}
+
+Scratch::Scratch() {
+  std::string name = (std::filesystem::temp_directory_path() / "isoloss-XXXXXX").string();
+  if (::mkdtemp(name.data()) == nullptr) throw std::system_error(errno, std::generic_category(), "cannot make " + name);
+  path_ = std::filesystem::absolute(name);
+}
+
+Scratch::~Scratch() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
 }
 
 }  // namespace isoloss::conformance

@@ -2,11 +2,11 @@
 
 #include <sys/types.h>
 
+#include <filesystem>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
-#include "isoloss/conformance/subject/scratch.h"
 #include "isoloss/conformance/subject/subject.h"
 
 namespace isoloss::conformance {
@@ -41,6 +41,20 @@ class Process {
   pid_t pid_ = -1;
   int socket_ = -1;
   int output_ = -1;
+};
+
+// A new temporary folder, removed with all that it holds. Throws std::system_error.
+class Scratch {
+ public:
+  Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch();
+
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
 };
 
 }  // namespace isoloss::conformance

@@ -4,7 +4,7 @@
 #include "isoloss/conformance/subject/case_json.h"
 #include "isoloss/conformance/subject/interruption.h"
 #include "isoloss/conformance/subject/message.h"
-#include "isoloss/conformance/subject/validity.h"
+#include "isoloss/conformance/subject/subject.h"
 
 namespace isoloss::conformance {
 

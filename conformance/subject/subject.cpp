@@ -1,6 +1,7 @@
 #include "isoloss/conformance/subject/subject.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "isoloss/conformance/objectives/objectives.h"
@@ -17,6 +18,48 @@ bool has_one_count_for_each_term(const Case& c) {
     }
   }
   return counts.size() == terms;
+}
+
+constexpr int kMostRanks = 256;
+
+bool is_valid(const Model& model) {
+  const Model usual;
+  const int width = model.table ? usual.vocab_size : usual.hidden_size;
+  return model.vocab_size == usual.vocab_size && model.hidden_size == width &&
+         model.intermediate_size == usual.intermediate_size && model.heads == (model.table ? 1 : usual.heads) &&
+         model.layers >= 0 && model.layers <= kMostRanks && !(model.table && (model.tied || model.layers > 0)) &&
+         model.seed >= 0 && model.seed <= 1'000'000'000;
+}
+
+bool is_valid(const Sample& sample, int vocab_size) {
+  const auto is_token = [&](int token) { return 0 <= token && token < vocab_size; };
+  const auto first = std::ranges::find(sample.attention_mask, 1);
+  return sample.labels.size() == sample.input_ids.size() && sample.attention_mask.size() == sample.input_ids.size() &&
+         sample.attention_mask.end() - first >= 2 && std::ranges::all_of(sample.input_ids, is_token) &&
+         std::ranges::all_of(sample.labels, [&](int label) { return label == kNoTarget || is_token(label); }) &&
+         std::ranges::all_of(sample.attention_mask, [](int kept) { return kept == 0 || kept == 1; });
+}
+
+bool has_valid_split(const Case& c) {
+  if (c.steps.empty() || c.steps.front().empty() || (c.evaluate && c.steps.size() > 1) ||
+      c.accumulation_steps > 100'000)
+    return false;
+  return c.replicas() <= kMostRanks / c.stages() && std::ranges::all_of(c.steps, [&](const Step& step) {
+           return std::ssize(step) == c.replicas() && !step.front().empty() &&
+                  std::ssize(step.front()) <= c.accumulation_steps &&
+                  std::ranges::all_of(step, [&](const Window& window) {
+                    return (c.evaluate || window.size() == step.front().size()) &&
+                           std::ranges::none_of(window, &MicroBatch::empty);
+                  });
+         });
+}
+
+bool has_valid_settings(const Case& c) {
+  const auto is_positive = [](double value) { return value > 0 && std::isfinite(value); };
+  return is_positive(c.lr) && is_positive(c.lr_decay) && is_positive(c.max_grad_norm.value_or(1)) && c.momentum >= 0 &&
+         c.label_smoothing >= 0 && c.label_smoothing < 1 && c.resume_after >= 0 &&
+         (c.model.value_head || !record_of(c.objective).reads_values) &&
+         (!c.scaler || (is_positive(c.scaler->initial) && c.scaler->growth_interval >= 0));
 }
 
 }  // namespace
@@ -40,6 +83,25 @@ bool admits(const Declaration& declaration, const Case& c) {
   if (!declaration.empty_step && has_empty_step(c)) return false;
   // An empty micro-batch has no mean.
   return (c.reduction == Reduction::kTokenMean && c.model.returns == Returns::kLogits) || !has_empty_micro_batch(c);
+}
+
+std::optional<std::string> why_invalid(const Case& c) {
+  if (!is_objective(c.objective)) return "its objective is none that isoloss knows";
+  if (!is_valid(c.model)) return "its model is none that isoloss draws";
+  if (!has_valid_settings(c)) return "its loss or optimizer has a setting out of range";
+  if (!has_valid_split(c)) return "its steps are empty, ragged, or spread over more than 256 ranks";
+  if (c.pipeline && !c.pipeline->cuts.empty()) {
+    const std::vector<int>& cuts = c.pipeline->cuts;
+    if (!std::ranges::is_sorted(cuts) || cuts.front() < 0 || cuts.back() > c.model.layers)
+      return "its cuts do not lie between its layers, in order";
+  }
+  for (const Step& step : c.steps) {
+    for (const MicroBatch* batch : micro_batches(step)) {
+      if (!std::ranges::all_of(*batch, [&](const Sample& sample) { return is_valid(sample, c.model.vocab_size); }))
+        return "a sample has fewer than two tokens, lists of different lengths, or a token outside the vocabulary";
+    }
+  }
+  return std::nullopt;
 }
 
 }  // namespace isoloss::conformance

@@ -117,4 +117,7 @@ struct LoadedSubject {
 // Whether a subject that declares this may be given the case.
 bool admits(const Declaration& declaration, const Case& c);
 
+// Why a case that was read from a file cannot be run, if so. The rest of the code takes for granted that it can.
+std::optional<std::string> why_invalid(const Case& c);
+
 }  // namespace isoloss::conformance

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "isoloss/conformance/generate/generators.h"
-#include "isoloss/conformance/judge/property.h"
+#include "isoloss/conformance/judge/judges.h"
 
 // For the suites that try a feature which a subject has to declare.
 namespace isoloss::conformance {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "isoloss/conformance/generate/generators.h"
-#include "isoloss/conformance/judge/property.h"
+#include "isoloss/conformance/judge/judges.h"
 
 namespace isoloss::conformance {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "isoloss/conformance/judge/property.h"
+#include "isoloss/conformance/judge/judges.h"
 
 namespace isoloss::conformance {
 

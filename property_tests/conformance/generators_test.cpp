@@ -5,9 +5,9 @@
 
 #include "every_feature.h"
 #include "isoloss/conformance/generate/draw.h"
-#include "isoloss/conformance/generate/shrink.h"
+#include "isoloss/conformance/generate/generators.h"
 #include "isoloss/conformance/run/describe.h"
-#include "isoloss/conformance/run/selection.h"
+#include "isoloss/conformance/run/settings.h"
 
 namespace isoloss::conformance {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "every_feature.h"
 #include "isoloss/conformance/generate/draw.h"
-#include "isoloss/conformance/run/selection.h"
+#include "isoloss/conformance/run/settings.h"
 
 namespace isoloss::conformance {
 namespace {

@@ -8,12 +8,9 @@
 #include "isoloss/conformance/subject/interruption.h"
 #include "isoloss/conformance/subject/protocol.h"
 #include "isoloss/reports/diff.h"
-#include "isoloss/reports/html/page.h"
-#include "isoloss/reports/input.h"
-#include "isoloss/reports/json.h"
-#include "isoloss/reports/junit.h"
+#include "isoloss/reports/files.h"
+#include "isoloss/reports/formats.h"
 #include "isoloss/reports/known_failures.h"
-#include "isoloss/reports/markdown.h"
 #include "isoloss/reports/terminal.h"
 
 namespace isoloss {

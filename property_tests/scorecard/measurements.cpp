@@ -12,7 +12,7 @@
 #include <sstream>
 
 #include "isoloss/conformance/run/runner.h"
-#include "isoloss/conformance/run/selection.h"
+#include "isoloss/conformance/run/settings.h"
 #include "isoloss/conformance/subject/worker.h"
 #include "isoloss/subjects/in_process_engine.h"
 

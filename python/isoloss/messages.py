@@ -17,7 +17,11 @@ def pack(message: dict[str, Any]) -> bytes:
 
     def take(tensor: bytes) -> dict[str, str]:
         name, begin = str(len(header)), data.tell()
-        header[name] = {"dtype": "F32", "shape": [len(tensor) // 4], "data_offsets": [begin, begin + data.write(tensor)]}
+        header[name] = {
+            "dtype": "F32",
+            "shape": [len(tensor) // 4],
+            "data_offsets": [begin, begin + data.write(tensor)],
+        }
         return {"tensor": name}
 
     line, file = json.dumps(message, ensure_ascii=False, default=take), b""

@@ -1,5 +1,5 @@
 // The values for page.mustache. The template escapes every one of them.
-#include "isoloss/reports/html/page.h"
+#include "isoloss/reports/formats.h"
 
 #include <fmt/format.h>
 
@@ -11,7 +11,6 @@
 
 #include "isoloss/reports/causes.h"
 #include "isoloss/reports/html/plots.h"
-#include "isoloss/reports/markup.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::reports {

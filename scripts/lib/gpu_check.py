@@ -23,6 +23,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from isoloss import messages
 from isoloss.bench import peers
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -156,8 +157,8 @@ class Bench(contextlib.ExitStack):
     def _start(self) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-m", "isoloss.bench.serve"]
-            environment = os.environ | {"ISOLOSS_FD": str(theirs.fileno())}
+            command = [sys.executable, str(ROOT / "python/isoloss/worker/start.py")]
+            environment = os.environ | {"ISOLOSS_FD": str(theirs.fileno()), "ISOLOSS_SCRATCH": tempfile.mkdtemp()}
             self.enter_context(started(command, env=environment, pass_fds=[theirs.fileno()], stdout=sys.stderr))
         ours.settimeout(self.seconds)
         return self.enter_context(ours)
@@ -166,7 +167,9 @@ class Bench(contextlib.ExitStack):
         self.channel = self.channel or self._start()
         problem = "the benchmarks' process died; see the messages above"
         try:
-            self.channel.sendall(json.dumps(self.request | request).encode() + b"\n")
+            self.channel.sendall(
+                messages.pack({"protocol": messages.PROTOCOL, "op": "bench", **self.request, **request})
+            )
             with self.channel.makefile("rb") as replies:
                 if line := replies.readline():
                     return dict(json.loads(line))
@@ -176,7 +179,7 @@ class Bench(contextlib.ExitStack):
             pass
         self.close()
         self.channel = None
-        return {"problem": problem}
+        return {"message": problem}
 
 
 def measure(report: Report, arguments: argparse.Namespace, deadline: float) -> None:
@@ -187,7 +190,7 @@ def measure(report: Report, arguments: argparse.Namespace, deadline: float) -> N
         names = [name for name in known.get("names", []) if arguments.only in name]
         if not names:
             unknown = f"--only: '{arguments.only}' is in none of {', '.join(known.get('names', []))}"
-            report.add("benchmarks", "error", known.get("problem", unknown))
+            report.add("benchmarks", "error", known.get("message", unknown))
         for name in names:
             if time.monotonic() > deadline:
                 report.gaps.append(f"the time ran out before {name}")
@@ -202,8 +205,8 @@ def measure(report: Report, arguments: argparse.Namespace, deadline: float) -> N
             wrong = "; ".join(
                 f"{row['contender']}: {row['message']}" for row in rows if row["role"] == "ours" and not row["correct"]
             )
-            verdict = "error" if "problem" in answer else "fail" if wrong else "pass"
-            report.add(f"benchmarks/{name}", verdict, answer.get("problem", wrong))
+            verdict = "error" if "message" in answer else "fail" if wrong else "pass"
+            report.add(f"benchmarks/{name}", verdict, answer.get("message", wrong))
 
 
 def run(report: Report, arguments: argparse.Namespace, architectures: str, deadline: float) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from isoloss.bench import cross_entropy, linear_cross_entropy, measure, multi_tensor
 from isoloss.bench.measure import Row
+from isoloss.errors import LoadError
 from isoloss.native import native_file
 
 
@@ -41,7 +42,7 @@ def workloads(device: str, size: str) -> dict[str, Callable[[], list[Row]]]:
         found[name] = lambda: measure.measure(name, contenders(*shape, device), device)
 
     if device == "cuda" and not torch.cuda.is_available():
-        raise OSError("--device cuda: torch sees no GPU; leave the flag out to measure the CPU")
+        raise LoadError("error", "--device cuda: torch sees no GPU; leave the flag out to measure the CPU")
     if size == "quick":
         shapes, heads, layers = [(128, 32000)], [(256, 64, 8192)], 1
     elif device == "cuda":
@@ -58,3 +59,16 @@ def workloads(device: str, size: str) -> dict[str, Callable[[], list[Row]]]:
     if device == "cpu":
         found["raw-kernels/1024x50257"] = functools.partial(_raw_kernels, "raw-kernels/1024x50257")
     return found
+
+
+def answer(request: Row) -> Row:
+    """The rows of the workload that the request names, or else the names of all."""
+    if request["threads"]:
+        torch.set_num_threads(request["threads"])
+    known = workloads(request["device"], request["size"])
+    if "name" in request:
+        # JSON has no spelling for the error of a wrong result that is not finite.
+        return {"benchmarks": json.loads(json.dumps(known[request["name"]]()), parse_constant=lambda _: "nan")}
+    facts = {"torch": torch.__version__, "cpu_capability": torch.backends.cpu.get_cpu_capability()}
+    gpu = {"gpu": torch.cuda.get_device_name()} if request["device"] == "cuda" else {}
+    return {"names": list(known), "environment": facts | gpu}

@@ -21,7 +21,9 @@ def users_source(subject: Subject) -> str:
     files = {vars(module).get("__file__") or "" for module in list(sys.modules.values()) if inspect.ismodule(module)}
     own = {file for file in files if not file.startswith(installed) and "site-packages" not in file}
     own.add(getattr(inspect.getmodule(subject.loop), "__file__", None) or "")
-    return "\n".join(Path(each).read_text(errors="replace") for each in own if each.endswith(".py") and os.path.isfile(each))
+    return "\n".join(
+        Path(each).read_text(errors="replace") for each in own if each.endswith(".py") and os.path.isfile(each)
+    )
 
 
 def model_facts(case: Case) -> dict[str, Any] | None:

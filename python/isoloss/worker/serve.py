@@ -84,11 +84,17 @@ class _Worker:
             raise LoadError("error", f"the runner speaks protocol {request['protocol']}, and this worker {PROTOCOL}")
         if request["op"] == "list":
             return {"status": "ok", "subjects": loading.catalogue()}
+        if request["op"] == "bench":
+            from isoloss.bench import workloads
+
+            with lifetime.watching(self.runner, self.leave):
+                return {"status": "ok", **workloads.answer(request)}
         if request["op"] == "repro":
             return self.script(request)
         if request["op"] == "run":
             reply: Reply = self.groups.run(request)
             return reply
+        _prepare_environment(self.scratch, is_local=self.cluster is None)
         if self.cluster is None:
             self.groups = Groups(self.load(request), self.scratch, self.runner)
         else:
@@ -113,7 +119,6 @@ class _Worker:
 
 def serve() -> None:
     worker = _Worker()
-    _prepare_environment(worker.scratch, is_local=worker.cluster is None)
     lifetime.adopt_orphans()
     try:
         worker.answer_all()

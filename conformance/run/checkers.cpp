@@ -1,9 +1,9 @@
-#include "isoloss/conformance/run/training_checker.h"
-
 #include <algorithm>
 
-#include "isoloss/conformance/diagnosis/diagnose.h"
+#include "isoloss/conformance/diagnosis/hypotheses.h"
+#include "isoloss/conformance/generate/draw.h"
 #include "isoloss/conformance/judge/judges.h"
+#include "isoloss/conformance/run/checkers.h"
 
 namespace isoloss::conformance {
 namespace {
@@ -54,6 +54,32 @@ const Trial& TrainingChecker::measuring_trial(const Property& property, int inde
 
 std::string TrainingChecker::script(const Trial& trial, const Judgement& judgement) {
   return runner_.subject().script(trial.c, facts_of(trial, judgement, limit().full())).value_or("");
+}
+
+LossCase LossChecker::draw(const LossProperty& property, uint64_t seed, int index) const {
+  LossCase c;
+  draw_with([&] { c = draw_loss_case(property); }, seed, property.name, index);
+  return fitted(c);
+}
+
+LossCase LossChecker::fitted(LossCase c) const {
+  c.uneven_shards = c.uneven_shards && function_.is_ours();
+  if (!function_.takes("label_smoothing")) c.label_smoothing = 0;
+  return c;
+}
+
+Judgement LossChecker::judge(const LossProperty& property, const LossTrial& trial) const {
+  return conformance::judge(trial, property.aspect, function_.is_ours());
+}
+
+reports::Diagnosis LossChecker::diagnose(const LossProperty& property, const LossTrial& trial,
+                                         const Judgement& /*judgement*/) {
+  if (trial.observed.status == Trace::Status::kHung) return {};
+  return conformance::diagnose(function_, trial, property.aspect);
+}
+
+LossTrial LossChecker::measuring_trial(const LossProperty& property, int index) {
+  return function_.run(draw(property, /*seed=*/0, index));
 }
 
 }  // namespace isoloss::conformance
