@@ -150,7 +150,7 @@ def test_scripts_and_replays_stay_true(isoloss, root, tmp_path):
     (tmp_path / "loop.py").write_text(wrong.replace(start, reads))
     run = isoloss(*check, "--option=label_key=labels", *FORMATS, DB_PASSWORD="loss")
     assert "[hidden]" not in written(run, tmp_path)
-    assert "options = {'label_key': 'labels'}" in run.report["results"][0]["script"]
+    assert "case.options = {'label_key': 'labels'}" in run.report["results"][0]["script"]
 
     (tmp_path / "loop.py").write_text(wrong.replace(start, needs))
     login = '--option=login={"password": "swordfish"}'
