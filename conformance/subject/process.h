@@ -11,6 +11,20 @@
 
 namespace isoloss::conformance {
 
+// A new temporary folder, removed with all that it holds. Throws std::system_error.
+class Scratch {
+ public:
+  Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch();
+
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
 // The worker could not be started, went away or stopped answering.
 class WorkerLost : public std::runtime_error {
  public:
@@ -41,20 +55,6 @@ class Process {
   pid_t pid_ = -1;
   int socket_ = -1;
   int output_ = -1;
-};
-
-// A new temporary folder, removed with all that it holds. Throws std::system_error.
-class Scratch {
- public:
-  Scratch();
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch();
-
-  const std::filesystem::path& path() const { return path_; }
-
- private:
-  std::filesystem::path path_;
 };
 
 }  // namespace isoloss::conformance
