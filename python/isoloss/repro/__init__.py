@@ -41,8 +41,14 @@ def _functions(*modules: Any) -> str:
     return "\n\n".join(inspect.getsource(each) for each in own if inspect.isfunction(each))
 
 
+def _template(name: str) -> str | None:
+    file = Path(__file__).with_name("templates") / name
+    # Jinja would drop the empty lines that follow a statement.
+    return re.sub(r"(?m)^\n", '{{ "" }}\n', file.read_text()) if file.exists() else None
+
+
 _templates = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    loader=jinja2.FunctionLoader(_template),
     line_statement_prefix="%",
     keep_trailing_newline=True,
     undefined=jinja2.StrictUndefined,
@@ -62,7 +68,7 @@ def script_for(subject: Subject, request: dict[str, Any]) -> str:
     has_users_code = not subject.is_adapter or case.options.get("trainer") or case.options.get("module")
     try:
         _require(subject.device == "cpu" and failure["quantity"] in _QUANTITIES and request["case"]["master_weights"])
-        return _templates.get_template(f"{template}.jinja").render(
+        script = _templates.get_template(f"{template}.jinja").render(
             subject=subject,
             adapter=inspect.getmodule(subject.loop),
             declared=declaration,
@@ -79,6 +85,7 @@ def script_for(subject: Subject, request: dict[str, Any]) -> str:
         )
     except (_NoScript, jinja2.TemplateNotFound):
         return ""
+    return re.sub(r"\n{3,}", "\n\n", script).lstrip()
 
 
 def run(script: str, folder: Path) -> list[dict[str, Any]]:
