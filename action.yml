@@ -1,8 +1,11 @@
 name: isoloss
 description: Checks that training code gives the same loss and update however the batch is split
 inputs:
+  command:
+    description: Your training command, quoted as in a shell. With it the Action runs `isoloss watch`, and not `isoloss check`.
+    default: ""
   arguments:
-    description: What follows `isoloss check`, quoted as in a shell. [tool.isoloss] in pyproject.toml applies too.
+    description: What follows `isoloss check` or `isoloss watch`, quoted as in a shell. The settings in pyproject.toml apply too.
     default: ""
   python:
     description: The interpreter that has your torch and framework, if not that of [tool.isoloss] or else `python`
@@ -48,6 +51,7 @@ runs:
       env:
         ACTION_PATH: ${{ github.action_path }}
         INPUT_ARGUMENTS: ${{ inputs.arguments }}
+        INPUT_COMMAND: ${{ inputs.command }}
         INPUT_PYTHON: ${{ inputs.python }}
         INPUT_BASELINE: ${{ inputs.baseline }}
         INPUT_OUT: ${{ inputs.out }}

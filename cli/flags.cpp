@@ -43,6 +43,14 @@ void add_device(CLI::App& app, Arguments& arguments) {
       ->check(CLI::IsMember({"cpu", "cuda"}));
 }
 
+void add_report_flags(CLI::App& app, Arguments& arguments, const std::string& side_files) {
+  add_output_flags(app, arguments.outputs);
+  app.add_option("--known-failures", arguments.known_failures, "Expect the failures that this file lists")
+      ->type_name("FILE");
+  app.add_flag("--update-known-failures", arguments.update_known_failures, "Make that file agree with this run");
+  app.add_option("--out", arguments.out, "Folder for " + side_files)->type_name("DIR");
+}
+
 // Of every command that runs cases.
 void add_run_flags(CLI::App& app, Arguments& arguments) {
   conformance::Settings& settings = arguments.settings;
@@ -51,12 +59,7 @@ void add_run_flags(CLI::App& app, Arguments& arguments) {
       fmt::format("Time limit for one case (default: {:g})", settings.timeout.count()))
       ->type_name("SECONDS");
   add_python_flag(app, arguments);
-  add_output_flags(app, arguments.outputs);
-  app.add_option("--known-failures", arguments.known_failures, "Expect the failures that this file lists")
-      ->type_name("FILE");
-  app.add_flag("--update-known-failures", arguments.update_known_failures, "Make that file agree with this run");
-  app.add_option("--out", arguments.out, "Folder for repro scripts and worker logs (default: isoloss-out)")
-      ->type_name("DIR");
+  add_report_flags(app, arguments, "repro scripts and worker logs (default: isoloss-out)");
   app.add_flag("-v,--verbose", arguments.verbose, "Print a line for each property");
 }
 
@@ -87,7 +90,9 @@ CLI::Option* option_for(CLI::App& check, const std::string& key) {
                                                            {"variants", "--variant"},
                                                            {"options", "--option"}};
   // A checkout must not be able to ask for these.
-  if (key == "trust-remote-code" || key == "update-known-failures" || key == "dry-run" || key == "help") return nullptr;
+  if (key == "trust-remote-code" || key == "update-known-failures" || key == "dry-run" || key == "from" ||
+      key == "help")
+    return nullptr;
   return check.get_option_no_throw(kPlurals.contains(key) ? kPlurals.at(key) : "--" + key);
 }
 
@@ -97,10 +102,11 @@ std::set<std::string> set_flags(CLI::App& check, const std::vector<Setting>& set
   for (const Setting& setting : settings) {
     CLI::Option* const option = option_for(check, setting.key);
     const auto refuse = [&](const std::string& problem) {
-      throw reports::InputError(fmt::format("{}: [tool.isoloss] {:.300}", setting.place, problem));
+      throw reports::InputError(fmt::format("{}: [tool.isoloss{}] {:.300}", setting.place,
+                                            check.get_name() == "watch" ? ".watch" : "", problem));
     };
     if (option == nullptr)
-      refuse(fmt::format("has no setting '{:.60}'; it takes the flags of `isoloss check`", setting.key));
+      refuse(fmt::format("has no setting '{:.60}'; it takes the flags of `isoloss {}`", setting.key, check.get_name()));
     if (option->count() > 0 || setting.values.empty()) continue;
     try {
       option->add_result(setting.values)->run_callback();
@@ -110,6 +116,18 @@ std::set<std::string> set_flags(CLI::App& check, const std::vector<Setting>& set
     flags.insert(option->get_name());
   }
   return flags;
+}
+
+// The command of `watch` is no flag. Gives whether it comes from the settings.
+bool take_command(const CLI::App& app, std::vector<Setting>& settings, WatchArguments& watch) {
+  if (app.get_name() != "watch") return false;
+  const auto command = std::ranges::find(settings, "command", &Setting::key);
+  const bool is_taken = command != settings.end() && watch.command.empty() && watch.from.empty();
+  if (is_taken) watch.command = command->values;
+  std::erase_if(settings, [&](const Setting& each) {
+    return each.key == "command" || (each.key == "steps" && !watch.from.empty());
+  });
+  return is_taken;
 }
 
 // A path starts where it was written: in the project's folder, or in the current one. The subjects run where they were
@@ -190,6 +208,19 @@ void add_check_flags(CLI::App& app, Arguments& arguments) {
   add_drawing_flags(app, arguments);
 }
 
+void add_watch_flags(CLI::App& app, Arguments& arguments) {
+  WatchArguments& watch = arguments.watch;
+  app.footer("The command that starts the training follows --, as in `isoloss watch -- python train.py`.");
+  add_number<int>(
+      app, "--steps", 1, 1'000'000'000, [&](int steps) { watch.steps = steps; },
+      "End the command after so many optimizer steps");
+  app.add_option("--reduction", watch.reduction, "The rule that the loss is meant to follow")
+      ->check(CLI::IsMember({"token-mean", "batch-mean", "sequence-mean", "sum", "constant"}));
+  app.add_option("--from", watch.from, "Judge the traces that earlier runs or other nodes left in this folder")
+      ->type_name("DIR");
+  add_report_flags(app, arguments, "the traces, which are otherwise kept only if ranks are missing");
+}
+
 void add_bench_flags(CLI::App& app, Arguments& arguments, BenchArguments& bench) {
   app.add_option("--size", bench.size, "quick takes small shapes; full adds the head of a large model (default: usual)")
       ->check(CLI::IsMember({"quick", "usual", "full"}));
@@ -204,10 +235,12 @@ void add_bench_flags(CLI::App& app, Arguments& arguments, BenchArguments& bench)
 
 void apply_settings(CLI::App& check, Arguments& arguments) {
   for (const std::filesystem::path& file : project_files()) {
-    const auto settings = read_settings(file);
+    auto settings = read_settings(file, check.get_name() == "watch");
     if (!settings) continue;
     arguments.settings_file = file;
-    const std::set<std::string> flags = set_flags(check, *settings);
+    const bool has_command = take_command(check, *settings, arguments.watch);
+    std::set<std::string> flags = set_flags(check, *settings);
+    if (has_command) flags.insert("subject");
     arguments.has_options_from_settings = flags.contains("--option");
     return settle_paths(flags, arguments);
   }

@@ -15,9 +15,10 @@ void add_output_flags(CLI::App& app, Outputs& outputs);
 void add_replay_flags(CLI::App& app, Arguments& arguments);
 void add_check_loss_flags(CLI::App& app, Arguments& arguments);
 void add_check_flags(CLI::App& app, Arguments& arguments);
+void add_watch_flags(CLI::App& app, Arguments& arguments);
 void add_bench_flags(CLI::App& app, Arguments& arguments, BenchArguments& bench);
 
-// Gives `check` the settings of the nearest pyproject.toml that has any, where its command line is silent.
+// Gives `check` or `watch` the settings of the nearest pyproject.toml that has any, where its command line is silent.
 void apply_settings(CLI::App& check, Arguments& arguments);
 
 }  // namespace isoloss::cli

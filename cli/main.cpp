@@ -10,6 +10,7 @@
 #include "isoloss/conformance/commands/run.h"
 #include "isoloss/conformance/commands/subjects.h"
 #include "isoloss/reports/files.h"
+#include "isoloss/reports/options.h"
 #include "isoloss/reports/words.h"
 #include "isoloss/subjects/in_process_engine.h"
 
@@ -34,6 +35,8 @@ int run(int argc, char** argv, Arguments& arguments) {
   std::string report;
   std::string new_report;
 
+  CLI::App& watch = *app.add_subcommand("watch", "Judge your own training run, unchanged");
+  add_watch_flags(watch, arguments);
   CLI::App& check = *app.add_subcommand("check", "Run the suites on frameworks or on your own loop");
   add_check_flags(check, arguments);
   CLI::App& check_loss = *app.add_subcommand("check-loss", "Run the kernel suite on a loss function");
@@ -57,12 +60,17 @@ int run(int argc, char** argv, Arguments& arguments) {
   add_python_flag(list, arguments);
   list.add_flag("-v,--verbose", arguments.verbose, "List each suite's properties too");
 
+  // What follows `--` is the user's command, whatever flags or subcommands it seems to hold.
+  const auto dashes = argc > 1 && arguments.command[1] == "watch" ? std::ranges::find(arguments.command, "--")
+                                                                  : arguments.command.end();
   try {
-    app.parse(argc, argv);
+    app.parse(static_cast<int>(dashes - arguments.command.begin()), argv);
+
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
     // Its message may quote any word, and the flag before an option may be the misspelt one.
+    std::ranges::copy(reports::options_in_command(arguments.command), std::back_inserter(arguments.options));
     std::ranges::copy(arguments.command, std::back_inserter(arguments.options));
     const std::string command = app.get_subcommands().empty() ? "" : app.get_subcommands().front()->get_name() + " ";
     throw UsageError(fmt::format("{}; see `isoloss {}--help`", error.what(), command));
@@ -74,6 +82,11 @@ int run(int argc, char** argv, Arguments& arguments) {
   // The rest have workers to end, whatever becomes of standard output.
   std::signal(SIGPIPE, SIG_IGN);
   if (bench) return run_bench(arguments, bench_arguments);
+  if (watch) {
+    if (dashes != arguments.command.end()) arguments.watch.command.assign(dashes + 1, arguments.command.end());
+    apply_settings(watch, arguments);
+    return run_watch(arguments);
+  }
   if (replay) return run_replay(report, arguments, replay.count("--timeout") > 0);
   if (check_loss) {
     refuse_subjects_as_paths(arguments);

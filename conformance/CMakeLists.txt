@@ -21,7 +21,7 @@ room(objectives objectives.cpp records.cpp
   USES case)
 
 room(subject case_json.cpp interruption.cpp message.cpp process.cpp protocol.cpp subject.cpp
-  worker.cpp
+  user_command.cpp worker.cpp
   USES objectives trace
   LIBRARIES fmt::fmt nlohmann_json::nlohmann_json)
 
@@ -54,8 +54,13 @@ room(run describe.cpp pending_result.cpp runner.cpp selection.cpp checkers.cpp
   USES diagnosis suites
   LIBRARIES fmt::fmt)
 
+room(watch each_rank.cpp factors.cpp gradient_path.cpp logged_loss.cpp properties.cpp ranks.cpp rules.cpp
+  token_weights.cpp trace_files.cpp
+  USES diagnosis
+  LIBRARIES fmt::fmt nlohmann_json::nlohmann_json)
+
 room(commands bench.cpp check.cpp check_loss.cpp check_subjects.cpp known_failures.cpp list.cpp
-  outputs.cpp paths.cpp project_file.cpp replay.cpp run.cpp saved_reports.cpp side_files.cpp subjects.cpp
-  USES run
+  outputs.cpp paths.cpp project_file.cpp replay.cpp run.cpp saved_reports.cpp side_files.cpp subjects.cpp watch.cpp
+  USES run watch
   LIBRARIES fmt::fmt nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
 target_compile_definitions(isoloss_commands PRIVATE ISOLOSS_VERSION="${PROJECT_VERSION}")

@@ -93,12 +93,19 @@ def _written_at(file: Path) -> tuple[int, int] | None:
 def check() -> int:
     tool = shutil.which("isoloss") or _own_programs() / "isoloss"
     arguments = shlex.split(os.environ["INPUT_ARGUMENTS"])
-    arguments += [f"--{key}={value}" for key in ("python", "out") if (value := os.environ[f"INPUT_{key.upper()}"])]
-    chosen = action_settings.chosen(arguments)
+    command = shlex.split(os.environ.get("INPUT_COMMAND", ""))
+    inputs = ("out",) if command else ("python", "out")  # A watched command names its own Python.
+    arguments += [f"--{key}={value}" for key in inputs if (value := os.environ[f"INPUT_{key.upper()}"])]
+    chosen = action_settings.chosen(arguments, is_watch=bool(command))
     out = Path(chosen.get("out", "isoloss-out"))
     out.mkdir(parents=True, exist_ok=True)
-    defaults = {"python": "python", "out": out, "json": out / "report.json"}
-    defaults |= {"html": out / "report.html", "junit": out / "junit.xml"}
+    defaults: dict[str, object] = {
+        "out": out,
+        "json": out / "report.json",
+        "html": out / "report.html",
+        "junit": out / "junit.xml",
+    }
+    defaults |= {} if command else {"python": "python"}
     arguments += [f"--{key}={value}" for key, value in defaults.items() if key not in chosen]
     report = Path(chosen.get("json", out / "report.json"))
 
@@ -109,7 +116,9 @@ def check() -> int:
     for file in (summary, changes):
         file.unlink(missing_ok=True)
     earlier = _written_at(report)
-    status = subprocess.run([tool, "check", *arguments]).returncode
+    status = subprocess.run(
+        [tool, "watch", *arguments, "--", *command] if command else [tool, "check", *arguments]
+    ).returncode
     if _written_at(report) not in (None, earlier):
         subprocess.run([tool, "render", f"--markdown={summary}", "--", report], stdout=subprocess.DEVNULL)
         _append("GITHUB_OUTPUT", f"report={str(report).splitlines()[0]}\n")

@@ -22,7 +22,7 @@ def _toml() -> Any:
     return importlib.import_module("tomli")
 
 
-def _from_pyproject() -> dict[str, str]:
+def _from_pyproject(is_watch: bool) -> dict[str, str]:
     """From the nearest file that has the table. Its paths start at its own folder."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         file = folder / "pyproject.toml"
@@ -31,14 +31,15 @@ def _from_pyproject() -> dict[str, str]:
                 continue
             table = _toml().loads(text.decode("utf-8-sig")).get("tool", {}).get("isoloss")
             if table is not None:
+                table = table.get("watch", {}) if is_watch else table
                 return {key: os.path.relpath(folder / table[key]) for key in _KEYS if key in table}
         except (OSError, ValueError, TypeError, AttributeError, RecursionError):
             break  # `isoloss check` reads the file too, and says what is wrong with it.
     return {}
 
 
-def chosen(arguments: list[str]) -> dict[str, str]:
-    settings = _from_pyproject()
+def chosen(arguments: list[str], is_watch: bool) -> dict[str, str]:
+    settings = _from_pyproject(is_watch)
     for word, following in itertools.pairwise([*arguments, ""]):
         flag, joined, value = word.partition("=")
         if flag.startswith("--") and flag[2:] in _KEYS:

@@ -35,8 +35,9 @@ ISOLOSS_RECORD(Cause, 1, id, explanation, fix)
 ISOLOSS_RECORD(Diagnosis, 0, causes, measurement, divisors)
 ISOLOSS_RECORD(Symptom, 1, kind, size)
 ISOLOSS_RECORD(LossPoint, 0, accumulation_steps, world_size, expected, observed, holds)
+ISOLOSS_RECORD(StepPoint, 0, step, rank, expected, observed, holds)
 ISOLOSS_RECORD(Result, 3, subject, property, verdict, variant, model, known, reduction, cases, discarded, error,
-               tolerance, message, details, counterexample, repro, script, diagnosis, symptom, losses)
+               tolerance, message, details, counterexample, repro, script, diagnosis, symptom, losses, points)
 ISOLOSS_RECORD(SubjectInfo, 1, name, versions, notes, log)
 ISOLOSS_RECORD(Invocation, 0, python, device, options, real_weights, timeout, folder, options_file)
 ISOLOSS_RECORD(Benchmark, 1, name, contender, role, device, threads, correct, message, seconds, noise, bytes_per_second,

@@ -41,6 +41,18 @@ bool replace_within(Json& json, std::vector<std::string>& names, const Replace& 
 
 std::string key_of(const std::string& option) { return option.substr(0, option.find('=')); }
 
+std::vector<std::string> options_in_command(const std::vector<std::string>& command) {
+  std::vector<std::string> options;
+  std::string flag;
+  for (const std::string& word : command) {
+    const size_t sign = word.find_first_of("= :{");
+    const bool has_name = sign != std::string::npos && word[sign] == '=' && (flag.empty() || word.starts_with('-'));
+    options.push_back(has_name ? word : (word.starts_with('-') ? "" : flag) + "=" + word);
+    flag = word.starts_with('-') && !has_name ? word : "";
+  }
+  return options;
+}
+
 std::vector<OptionValue> values_of(const std::string& option) {
   std::vector<OptionValue> values;
   with_values(option, [&](const OptionValue& value) {

@@ -10,6 +10,9 @@ namespace isoloss::reports {
 
 std::string key_of(const std::string& option);
 
+// Each word of a user's command as an option: under the flag before it or within it, or else under no name.
+std::vector<std::string> options_in_command(const std::vector<std::string>& command);
+
 // A number or a text within an option.
 struct OptionValue {
   std::vector<std::string> names;  // the option's key, and those of the objects on the way

@@ -61,6 +61,15 @@ struct LossPoint {
   bool holds = true;
 };
 
+// Of a watched run: one micro-batch's weight, or one logged loss, beside the right one.
+struct StepPoint {
+  int step = 1;
+  int rank = 0;
+  double expected = 0;
+  double observed = 0;
+  bool holds = true;
+};
+
 // The verdict on one property of one variant of a subject.
 struct Result {
   std::string subject;
@@ -83,6 +92,7 @@ struct Result {
   std::string script;              // the repro script: its body, and once it is saved all of it
   bool known = false;              // the known-failures file expects this finding
   std::vector<LossPoint> losses;
+  std::vector<StepPoint> points;
 };
 
 // The ids of the faults that a result names.

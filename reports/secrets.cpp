@@ -207,7 +207,15 @@ std::string Secrets::stored_option(const std::string& option) const {
   });
 }
 
-std::vector<std::string> Secrets::stored_command(std::vector<std::string> command) const {
+std::vector<std::string> Secrets::stored_command(std::vector<std::string> command,
+                                                 const std::vector<std::string>& watched) const {
+  if (command.size() > watched.size() && std::equal(watched.rbegin(), watched.rend(), command.rbegin())) {
+    auto word = command.end() - std::ssize(watched);
+    for (const std::string& option : options_in_command(watched)) {
+      *word = stored_option(option).substr(option.size() - word->size());
+      ++word;
+    }
+  }
   constexpr Text kJoined = "--option=";
   for (size_t i = 1; i < command.size(); ++i) {
     if (command[i - 1] == "--option") {

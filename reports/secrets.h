@@ -27,7 +27,9 @@ class Secrets {
   void add_settings(const std::string& text);
 
   std::string stored_option(const std::string& option) const;
-  std::vector<std::string> stored_command(std::vector<std::string> command) const;
+  // `watched` is the user's own command, with which isoloss's ends unless it came from the settings.
+  std::vector<std::string> stored_command(std::vector<std::string> command,
+                                          const std::vector<std::string>& watched) const;
 
   // In what a subject said.
   void hide(std::string& text) const;

@@ -34,9 +34,11 @@ std::string indented(const std::string& text, int width) {
 }
 
 std::string property_line(const Result& result, const TextStyle& style) {
-  std::string remark = result.verdict == Verdict::kPass ? counted(result.cases, "case") : printable(result.message);
-  if (result.discarded > 0) remark += fmt::format(", {} discarded", result.discarded);
-  return fmt::format("  {} {:<36} {}\n", label(result.verdict, style), printable(result.property), remark);
+  std::string remark = result.verdict == Verdict::kPass && result.message.empty() ? counted(result.cases, "case")
+                                                                                  : printable(result.message);
+  if (result.discarded > 0 && suite_of(result) != "watch") remark += fmt::format(", {} discarded", result.discarded);
+  return fmt::format("  {} {:<{}} {}\n", label(result.verdict, style), printable(result.property),
+                     suite_of(result) == "watch" ? 21 : 36, remark);
 }
 
 Verdict worst_of(const Group& results) {
@@ -186,7 +188,7 @@ std::string closing_text(const Report& report, const TextStyle& style) {
   for (const SubjectInfo& subject : report.subjects) {
     if (subject.log) text += printable(fmt::format("Output of {}: {}\n", subject.name, *subject.log));
   }
-  return text + fmt::format("{} (seed {})\n", totals(all_of(report.results)), report.seed);
+  return text + totals(all_of(report.results)) + (style.shows_seed ? fmt::format(" (seed {})\n", report.seed) : "\n");
 }
 
 }  // namespace isoloss::reports

@@ -11,6 +11,7 @@ struct TextStyle {
   bool colour = false;
   bool verbose = false;           // a line for each property, not for each suite
   std::string python = "python";  // that runs the repro scripts
+  bool shows_seed = true;
 };
 
 // The subject's name, versions and notes.

@@ -25,6 +25,13 @@ struct ReplayedLoss {
   conformance::LossCase c;
 };
 
+struct WatchArguments {
+  std::vector<std::string> command;
+  std::string from;
+  int steps = 0;  // after which the command is ended; 0 for never
+  std::string reduction;
+};
+
 // What the commands that run something are asked to do.
 struct Arguments {
   std::vector<std::string> command;     // as it was typed
@@ -49,6 +56,7 @@ struct Arguments {
   std::string out;  // empty for the default, which is written only when something is wrong
   bool verbose = false;
   bool dry_run = false;
+  WatchArguments watch;
   // In the place of drawn cases.
   std::string replayed_report;
   std::vector<Replayed> replayed;

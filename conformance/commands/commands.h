@@ -31,4 +31,7 @@ reports::ExitStatus run_bench(const Arguments& arguments, const BenchArguments& 
 // Prints the subjects, found or missing under `python`, the suites and the faults.
 void run_list(const Arguments& arguments);
 
+// Runs `arguments.watch.command` under the probe and judges its traces, or judges those in `arguments.watch.from`.
+reports::ExitStatus run_watch(const Arguments& arguments);
+
 }  // namespace isoloss::commands

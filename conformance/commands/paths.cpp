@@ -90,9 +90,10 @@ std::vector<fs::path> files_of_options(const Arguments& arguments) {
   return files;
 }
 
+fs::path python_package() { return from_launcher("ISOLOSS_PACKAGE"); }
+
 std::vector<std::string> python_worker(const std::string& python, const fs::path& folder) {
-  std::vector<std::string> command{interpreter(python),
-                                   fs::path(from_launcher("ISOLOSS_PACKAGE")) / "worker" / "start.py"};
+  std::vector<std::string> command{interpreter(python), python_package() / "worker" / "start.py"};
   if (!folder.empty()) command.push_back(folder);
   return command;
 }

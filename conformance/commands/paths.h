@@ -32,6 +32,9 @@ std::vector<std::filesystem::path> files_of_options(const Arguments& arguments);
 // worker runs in isoloss's own environment. It works in `folder`, or else in the current one. Throws UsageError.
 std::vector<std::string> python_worker(const std::string& python, const std::filesystem::path& folder = {});
 
+// The folder of the Python package.
+std::filesystem::path python_package();
+
 // That interpreter, as the user would type it here.
 std::string python_command(const std::string& python);
 

@@ -81,20 +81,28 @@ std::vector<fs::path> project_files() {
   }
 }
 
-std::optional<std::vector<Setting>> read_settings(const fs::path& file) {
+std::optional<std::vector<Setting>> read_settings(const fs::path& file, bool of_watch) {
   const std::string text = reports::read_text(file, kMostMebibytes);
   // A file that is not for us need not be one that we can read.
   if (text.find("isoloss") == std::string::npos) return {};
   const toml::table root = parse(text, file);
   const toml::node* const ours = root["tool"]["isoloss"].node();
   if (ours == nullptr) return {};
+  const toml::node* const table = of_watch ? root["tool"]["isoloss"]["watch"].node() : ours;
   const auto place_of = [&](const toml::node& node) {
     return fmt::format("{}: line {}", file.string(), node.source().begin.line);
   };
   if (!ours->is_table()) throw reports::InputError(place_of(*ours) + ": tool.isoloss must be a table");
 
   std::vector<Setting> settings;
-  for (const auto& [key, node] : *ours->as_table()) {
+  if (table == nullptr) return settings;
+  if (!table->is_table()) throw reports::InputError(place_of(*table) + ": tool.isoloss.watch must be a table");
+  for (const auto& [key, node] : *table->as_table()) {
+    if (key == "watch" && !of_watch) continue;
+    if (key == "command" && of_watch && !node.is_array()) {
+      throw reports::InputError(place_of(node) +
+                                R"(: command must be a list of words, such as ["python", "train.py"])");
+    }
     Setting& setting = settings.emplace_back(Setting{.key = std::string(key.str()), .place = place_of(node)});
     std::ranges::replace(setting.key, '_', '-');
     if (const toml::array* items = node.as_array()) {

@@ -15,6 +15,7 @@
 #include "isoloss/conformance/subject/interruption.h"
 #include "isoloss/reports/causes.h"
 #include "isoloss/reports/files.h"
+#include "isoloss/reports/options.h"
 #include "isoloss/reports/report.h"
 #include "isoloss/reports/words.h"
 
@@ -69,6 +70,11 @@ ClaimedFiles files_of(const Arguments& arguments) {
   add(arguments.model, "the model");
   for (const Replayed& each : arguments.replayed) add(each.model, "the model");
   for (const auto& file : files_of_options(arguments)) files.add_input(file, "an input that an option names");
+  for (const std::string& word : arguments.watch.command) {
+    const std::string path = word.substr(word.find('=') + 1);
+    if (std::error_code ignored; std::filesystem::is_regular_file(arguments.folder / path, ignored))
+      add(path, "a file that the command names");
+  }
   for (const auto& file : project_files()) files.add_input(file, "the project's settings");
   files.add_input(python_worker(arguments.python).front(), "the interpreter");
   if (!arguments.replayed_report.empty()) files.add_input(arguments.replayed_report, "the report to replay");
@@ -97,7 +103,9 @@ reports::Secrets secrets_of(const Arguments& arguments) {
   for (const char* name : {"ISOLOSS_PYTHON", "ISOLOSS_PACKAGE", "VIRTUAL_ENV", "CONDA_PREFIX"}) {
     if (const char* path = std::getenv(name)) shown.emplace_back(path);
   }
-  reports::Secrets secrets(arguments.options, shown);
+  std::vector<std::string> options = reports::options_in_command(arguments.watch.command);
+  options.insert(options.end(), arguments.options.begin(), arguments.options.end());
+  reports::Secrets secrets(options, shown);
   for (const auto& file : files_of_options(arguments)) {
     if (file.extension() == ".py" || std::filesystem::file_size(file, ignored) > kMostSettingsBytes) continue;
     try {
@@ -114,7 +122,7 @@ Run::Run(const Arguments& arguments)
       style{reports::is_interactive(STDOUT_FILENO) && std::getenv("NO_COLOR") == nullptr, arguments.verbose,
             python_command(arguments.python)},
       report{.seed = arguments.settings.seed,
-             .command = secrets.stored_command(arguments.command),
+             .command = secrets.stored_command(arguments.command, arguments.watch.command),
              .environment = environment(),
              .invocation = invocation_of(arguments, secrets)},
       closing_text([this] { return reports::closing_text(report, style); }),
@@ -169,8 +177,9 @@ void Run::announce(const std::string& subject, reports::Result finding) {
   if (!announced_.insert(subject + "\n" + (causes.empty() ? symptom_of(finding).kind : causes)).second) return;
   secrets.hide(finding);
   progress.clear();
-  const std::string line = fmt::format("found: {}  {}: {}\n", title_of(finding), finding.property,
-                                       causes.empty() ? finding.message : causes);
+  const std::string line = fmt::format("found: {}  {}: {}{}\n", title_of(finding), finding.property,
+                                       causes.empty() || finding.counterexample ? "" : causes + ", ",
+                                       causes.empty() || !finding.counterexample ? finding.message : causes);
   std::fputs(reports::printable(line).c_str(), stderr);
 }
 
@@ -179,7 +188,8 @@ void Run::add(reports::SubjectInfo subject, std::vector<reports::Result> results
   for (reports::Result& result : results) {
     result.subject = subject.name;
     secrets.hide(result);
-    if (reports::is_finding(result.verdict)) side_files_.save_repro(result, subject, report.invocation);
+    if (reports::is_finding(result.verdict) && result.counterexample)
+      side_files_.save_repro(result, subject, report.invocation);
   }
   const bool went_wrong = reports::exit_status({.results = results}) != reports::kNothingUnexpected;
   if (!log.empty() && (went_wrong || !arguments.out.empty())) {

@@ -44,18 +44,25 @@ std::optional<std::vector<double>> Products::best_weights() const {
   return right;
 }
 
-Products products_of(const std::vector<Weights>& vectors, const Weights& observed) {
-  std::vector<std::vector<double>> flat(vectors.size());
-  Products products{.observed_squared = dot(observed, observed)};
+Products products_of(const std::vector<std::vector<double>>& vectors, const std::vector<double>& observed) {
+  Products products{.observed_squared = inner(observed, observed)};
   for (size_t i = 0; i < vectors.size(); ++i) {
-    for (const auto& [name, unused] : observed) std::ranges::copy(vectors[i].at(name), std::back_inserter(flat[i]));
-    products.with_observed.push_back(dot(observed, vectors[i]));
-  }
-  for (const std::vector<double>& a : flat) {
-    std::vector<double>& row = products.gram.emplace_back();
-    for (const std::vector<double>& b : flat) row.push_back(inner(a, b));
+    products.with_observed.push_back(inner(observed, vectors[i]));
+    products.gram.emplace_back(vectors.size());
+    for (size_t j = 0; j <= i; ++j) products.gram[i][j] = products.gram[j][i] = inner(vectors[i], vectors[j]);
   }
   return products;
+}
+
+Products products_of(const std::vector<Weights>& vectors, const Weights& observed) {
+  const auto flat = [&](const Weights& weights) {
+    std::vector<double> values;
+    for (const auto& [name, unused] : observed) std::ranges::copy(weights.at(name), std::back_inserter(values));
+    return values;
+  };
+  std::vector<std::vector<double>> flats;
+  std::ranges::transform(vectors, std::back_inserter(flats), flat);
+  return products_of(flats, flat(observed));
 }
 
 std::vector<Weights> single_gradients(Oracle& oracle, const Trial& trial, size_t step) {

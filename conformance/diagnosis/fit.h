@@ -19,6 +19,7 @@ struct Products {
   std::optional<std::vector<double>> best_weights() const;
 };
 
+Products products_of(const std::vector<std::vector<double>>& vectors, const std::vector<double>& observed);
 // Over the parameters that `observed` has.
 Products products_of(const std::vector<Weights>& vectors, const Weights& observed);
 

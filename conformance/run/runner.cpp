@@ -131,7 +131,8 @@ void run_scenario(const Scenario& scenario, TrainingChecker& checker, const Sett
       const bool is_shared = !scenario.is_apart && !property.scenario.is_apart;
       if (is_own && wants_point(pending)) add_point(pending, trial);
       if (!pending.settled && (is_own || is_shared) && property.scenario.covers(c)) recorder.record(property, pending);
-      if (const auto faults = faults_of(pending.result); !faults.empty())
+      const std::vector<std::string> faults = faults_of(pending.result);
+      if (!faults.empty() && pending.result.counterexample->expected)
         run.explained.emplace(faults, pending.result.script);
     }
   }

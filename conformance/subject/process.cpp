@@ -37,6 +37,14 @@ void require(bool succeeded, const char* action) {
   if (!succeeded) throw WorkerLost(fmt::format("cannot {}: {}", action, std::strerror(errno)));
 }
 
+// Leaves the child unreaped, so that its id, and with it its group's, cannot pass to another process.
+bool has_ended(pid_t pid, siginfo_t& info) {
+  info.si_pid = 0;
+  return ::waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0;
+}
+
+}  // namespace
+
 std::vector<char*> c_strings(const std::vector<std::string>& strings) {
   std::vector<char*> pointers;
   pointers.reserve(strings.size() + 1);
@@ -45,15 +53,8 @@ std::vector<char*> c_strings(const std::vector<std::string>& strings) {
   return pointers;
 }
 
-// Leaves the child unreaped, so that its id, and with it its group's, cannot pass to another process.
-bool has_ended(pid_t pid, siginfo_t& info) {
-  info.si_pid = 0;
-  return ::waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0;
-}
-
-// Also those that have left its group. A worker adopts its orphans, so all of them are below it.
 void kill_descendants(pid_t pid) {
-  ::kill(pid, SIGSTOP);
+  if (pid != ::getpid()) ::kill(pid, SIGSTOP);
   std::error_code gone;
   for (std::filesystem::directory_iterator task(fmt::format("/proc/{}/task", pid), gone), end; task != end;
        task.increment(gone)) {
@@ -64,8 +65,6 @@ void kill_descendants(pid_t pid) {
     }
   }
 }
-
-}  // namespace
 
 Process::Process(const std::vector<std::string>& command, std::string& log) : log_(log) {
   std::array<int, 2> sockets{-1, -1};

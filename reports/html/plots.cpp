@@ -23,7 +23,7 @@ struct Dot {
 };
 
 // The range spans at least 1% either way of `middle`, so that rounding does not look like a fault.
-Json panel(const std::vector<Dot>& dots, double middle, const std::string& axis) {
+Json panel(const std::vector<Dot>& dots, double middle, const std::string& axis, bool marks_middle = true) {
   const auto is_finite = [](double value) { return std::abs(value) < 1e30; };
   double low = middle - (0.01 * std::abs(middle)) - 1e-30;
   double high = middle + (0.01 * std::abs(middle));
@@ -38,8 +38,9 @@ Json panel(const std::vector<Dot>& dots, double middle, const std::string& axis)
   Json panel{{"axis", axis}};
   for (const double level : {low, high, middle}) {
     if (level != middle && std::abs(y(level) - y(middle)) < 12) continue;
-    panel["rules"].push_back(
-        {{"class", level == middle ? "right" : "rule"}, {"y", y(level)}, {"text", fmt::format("{:.4g}", level)}});
+    panel["rules"].push_back({{"class", level == middle && marks_middle ? "right" : "rule"},
+                              {"y", y(level)},
+                              {"text", fmt::format("{:.4g}", level)}});
   }
   for (int64_t tick = 1; tick <= most; tick += (most + int64_t{7}) / 8) {
     panel["ticks"].push_back({{"x", x(static_cast<double>(tick))}, {"text", tick}});
@@ -47,6 +48,21 @@ Json panel(const std::vector<Dot>& dots, double middle, const std::string& axis)
   for (const Dot& dot : dots)
     panel["dots"].push_back({{"class", dot.style}, {"x", x(dot.x)}, {"y", y(dot.y)}, {"text", dot.text}});
   return panel;
+}
+
+// Each observed value stands beside the right one.
+Json step_panel(const Result& result) {
+  const bool is_log = result.property.ends_with("loss");
+  std::vector<Dot> dots;
+  for (const StepPoint& point : result.points) {
+    const int x = static_cast<int>(dots.size() / 2) + 1;
+    const std::string text = fmt::format("step {}, rank {}: {:.7g}, where {:.7g} is right", point.step, point.rank,
+                                         point.observed, point.expected);
+    dots.push_back({x, point.expected, "due", text});
+    dots.push_back({x, point.observed, point.holds ? "pass" : "fail", text});
+  }
+  return panel(dots, is_log ? result.points.front().expected : 1,
+               is_log ? "each logged loss" : "each micro-batch's weight", !is_log);
 }
 
 Json loss_panels(const Group& variant) {
@@ -64,6 +80,9 @@ Json loss_panels(const Group& variant) {
       }
     }
     if (!dots.empty()) panels.push_back(panel(dots, 1, by_ranks ? "world size" : "accumulation steps"));
+  }
+  for (const Result* result : variant) {
+    if (!result->points.empty()) panels.push_back(step_panel(*result));
   }
   return panels;
 }

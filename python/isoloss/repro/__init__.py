@@ -105,5 +105,5 @@ def run(script: str, folder: Path) -> list[dict[str, Any]]:
 def shows_failure(failure: dict[str, Any], trial: dict[str, Any]) -> bool:
     if not failure["ending"]:
         return any(steps == [{"exit": 1}] for steps in trial.get("ranks", []))
-    raised = re.search(r" raised \w+", failure["ending"])
-    return trial["status"] in ("failed", "hang") and (not raised or raised[0] in trial["message"])
+    raised = re.findall(r"(?: raised|\(from) \w+", failure["ending"])
+    return trial["status"] in ("failed", "hang") and all(each in trial["message"] for each in raised)
