@@ -7,8 +7,7 @@ import sys
 import tempfile
 import warnings
 
-import torch
-import torch._dynamo
+import torch._dynamo  # noqa: F401
 import torch.distributed as dist
 from styles import STYLES
 from watched_faults import FAULTS
@@ -25,7 +24,6 @@ def train(name, script, rank, seed, folder):
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     for name, script in (STYLES | FAULTS).items():
         if not fnmatch.fnmatch(name, sys.argv[2]):

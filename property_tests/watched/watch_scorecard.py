@@ -3,6 +3,7 @@
 import argparse
 import fnmatch
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -17,11 +18,11 @@ def results_of(seed, pattern="*"):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, Path(__file__).with_name("run_scripts.py"), str(seed), pattern]
         watch = [sys.executable, "-m", "isoloss", "watch", "--json", "report.json", "--", *command]
-        done = subprocess.run(watch, cwd=folder, capture_output=True, text=True)
+        done = subprocess.run(watch, cwd=folder, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
         by_script = {}
         for result in json.loads(Path(folder, "report.json").read_text())["results"]:
             by_script.setdefault(result["subject"], {})[result["property"]] = result
-    assert by_script.keys() == set(fnmatch.filter([*STYLES, *FAULTS], pattern)), done.stderr
+    assert by_script.keys() == set(fnmatch.filter([*STYLES, *FAULTS], pattern)), done.stderr[-3000:]
     return by_script
 
 
