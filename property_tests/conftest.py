@@ -68,6 +68,9 @@ class Run:
             causes.setdefault(result["diagnosis"]["fault"], set()).add(name)
         return causes
 
+    def faults(self):
+        return {cause["id"] for each in self.report["results"] for cause in (each["diagnosis"] or {}).get("causes", [])}
+
     def verdicts(self, variant=None):
         return {result["verdict"] for result in self.report["results"] if variant in (None, result["variant"] or "")}
 
@@ -98,6 +101,8 @@ def isoloss(tmp_path, validate, request):
         file.unlink(missing_ok=True)
         if arguments[:1] in (("check",), ("check-loss",), ("bench",)) and "--json" not in arguments:
             arguments = (*arguments, "--json", file)
+        if arguments[:1] == ("watch",) and "--json" not in arguments:
+            arguments = ("watch", "--json", file, *arguments[1:])
         command = [*program, *map(str, arguments)]
         environment = os.environ | {name: str(value) for name, value in variables.items()}
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=3600)
@@ -106,6 +111,17 @@ def isoloss(tmp_path, validate, request):
         if report:
             validate(report)
         return Run(done.returncode, done.stdout, done.stderr, report)
+
+    return run
+
+
+@pytest.fixture
+def watch(isoloss):
+    """Watches a command, with .venv first on the PATH."""
+
+    def run(*command, flags=(), **variables):
+        path = f"{ROOT}/.venv/bin:{os.environ['PATH']}"
+        return isoloss("watch", *flags, "--", *command, PATH=path, GLOO_SOCKET_IFNAME="lo", **variables)
 
     return run
 

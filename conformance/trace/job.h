@@ -1,4 +1,4 @@
-// What the probe saw of a training job. docs/watch.md describes each field, under the name that it has in a trace file.
+// What the probe saw of a training job. Each field has the name that it has in a trace file.
 #pragma once
 
 #include <cstdint>

@@ -94,3 +94,9 @@ def test_a_summary_is_never_cut_inside_a_code_block(root, monkeypatch):
         cut = capped(text, most, "summary.md")
         assert len(cut.encode()) <= most
         assert MarkdownIt().render(cut).endswith("has all of it.</p>\n")
+
+
+def test_a_command_is_watched(check, root, tmp_path):
+    status, _, report = check(command=f"python '{root}/examples/train.py'", arguments="--steps 4")
+    assert (status, report) == (1, tmp_path / "isoloss-out/report.json")
+    assert "mean-of-means" in (tmp_path / "summary").read_text()

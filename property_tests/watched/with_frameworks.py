@@ -45,9 +45,15 @@ def with_deepspeed():
             continue
         sys.argv[0] = f"zero{stage}-{dtype}"
         config = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 3, "gradient_clipping": 0.5}
-        config["zero_optimization"] = {"stage": int(stage), "reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}
+        config["zero_optimization"] = {
+            "stage": int(stage),
+            "reduce_bucket_size": 10_000,
+            "allgather_bucket_size": 10_000,
+        }
         config |= {"bf16": {"enabled": dtype == "bf16"}, "zero_allow_untested_optimizer": True}
-        torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/{sys.argv[0]}", rank=loop.rank, world_size=ranks)
+        torch.distributed.init_process_group(
+            "gloo", f"file://{os.getcwd()}/{sys.argv[0]}", rank=loop.rank, world_size=ranks
+        )
         engine = deepspeed.initialize(model=model, optimizer=loop.optimizers[0], config=config)[0]
         for window in windows:
             for loss in losses(engine, window):
@@ -86,8 +92,19 @@ def with_lightning():
 
     module = Module()
     module.model = Model()
-    trainer = lightning.Trainer(accelerator="cpu", accumulate_grad_batches=3, gradient_clip_val=0.5, max_epochs=1, log_every_n_steps=1)
+    trainer = lightning.Trainer(
+        accelerator="cpu", accumulate_grad_batches=3, gradient_clip_val=0.5, max_epochs=1, log_every_n_steps=1
+    )
     trainer.fit(module, torch.utils.data.DataLoader([batch for window in windows for batch in window], None))
+
+
+def with_inductor():
+    compiled = torch.compile(model)
+    for window in windows:
+        for loss in losses(compiled, window):
+            (loss / 3).backward()
+        loop.optimizers[0].step(), model.zero_grad()
+    print("weights", hash(tuple(torch.nn.utils.parameters_to_vector(model.parameters()).tolist())))
 
 
 def with_logger():

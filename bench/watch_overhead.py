@@ -1,0 +1,72 @@
+"""What `isoloss watch` costs a training run:    .venv/bin/python bench/watch_overhead.py VOCABULARY [STEPS]
+
+A watched and an unwatched copy of one script take their steps in turn, so that a change in the machine's speed meets both.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ACCUMULATION, ROWS, LENGTH, WIDTH, LAYERS = 2, 2, 64, 128, 4
+
+
+def train(vocabulary: int, steps: int) -> None:
+    import torch
+    import transformers
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    sizes = {
+        "hidden_size": WIDTH,
+        "intermediate_size": 4 * WIDTH,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": 4,
+    }
+    config = transformers.AutoConfig.for_model("llama", vocab_size=vocabulary, tie_word_embeddings=True, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    seconds = 0.0
+    for _ in range(steps):
+        input("turn\n")
+        began, logged = time.perf_counter(), 0.0
+        for tokens in torch.randint(vocabulary, (ACCUMULATION, ROWS, LENGTH)):
+            loss = model(tokens, labels=tokens).loss / ACCUMULATION
+            loss.backward()
+            logged += loss.item()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        print(f"loss {logged:.4f}")
+        seconds += time.perf_counter() - began
+    print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
+
+
+def compare(vocabulary: int, steps: int) -> None:
+    script = [sys.executable, __file__, "--train", str(vocabulary), str(steps)]
+    commands = script, [str(Path(sys.executable).with_name("isoloss")), "watch", "--", *script]
+    runs = [subprocess.Popen(each, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for each in commands]
+    last_lines = ["", ""]
+    for step in range(steps + 1):
+        for index, run in enumerate(runs):
+            assert run.stdin is not None
+            assert run.stdout is not None
+            if step:
+                print(file=run.stdin, flush=True)
+            last_lines[index] = next(line for line in run.stdout if not line.startswith("loss"))
+    for run in runs:
+        run.communicate()
+        if run.returncode:
+            sys.exit(f"a run has ended with status {run.returncode}")
+    print(f"vocabulary {vocabulary}, {steps} steps")
+    for name, alone, watched in zip(("seconds", "peak MiB"), *map(json.loads, last_lines), strict=True):
+        print(f"  {name:8}  alone {alone:7.1f}  watched {watched:7.1f}  {watched / alone - 1:+.1%}")
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--train":
+        train(*map(int, sys.argv[2:]))
+    else:
+        compare(int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 500)
