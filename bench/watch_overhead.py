@@ -1,6 +1,6 @@
 """What `isoloss watch` costs a training run:    .venv/bin/python bench/watch_overhead.py VOCABULARY [STEPS]
 
-A watched and an unwatched copy of one script take their steps in turn, so that a change in the machine's speed meets both.
+A watched and an unwatched copy of a script take their steps in turn, so a change in the machine's speed meets both.
 """
 
 import json

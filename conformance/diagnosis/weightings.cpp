@@ -48,6 +48,7 @@ const auto kOfAllTerms = std::to_array<Weighting>({
     {"loss-divided-twice", kLog, [](P p) { return p.share / p.accumulation_steps; }},
     {"loss-last-micro-batch", kLog, [](P p) { return is_last(p) ? own_mean(p) / p.ranks : 0; }},
     {"loss-last-micro-batch", kLog, [](P p) { return is_last(p) ? p.share : 0; }},
+    {"loss-last-micro-batch", kLog, [](P p) { return is_last(p) ? p.share * p.length : 0; }},
     {"loss-rank-local", kLog, [](P p) { return p.rank == 0 ? p.share * p.ranks : 0; }},
     {"loss-rank-local", kLog, [](P p) { return p.rank == 0 ? p.share : 0; }},
     {"loss-rank-local", kLog, [](P p) { return p.rank == 0 ? own_rank_mean(p) : 0; }},

@@ -33,7 +33,7 @@ Result judge_run(Evidence& evidence) {
     return {
         .message =
             "the script called backward, but no step of a torch.optim.Optimizer was seen after it. The probe does not "
-            "see a step that is compiled, or that is taken inside backward"};
+            "see weights that are updated by hand, in a compiled step or inside backward"};
   }
   std::set<int> watched;
   std::set<int> lengths;

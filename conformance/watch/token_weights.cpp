@@ -189,7 +189,7 @@ std::vector<double> relative_weights(const TermStep& step) {
 std::string in_words(std::vector<double> values) {
   const bool is_cut = values.size() > kMostListed;
   if (std::ranges::max(values) - std::ranges::min(values) <= 1e-3 * std::abs(values.front()) && values.size() > 1)
-    return fmt::format("{:.4g} each", values.front());
+    return fmt::format("{:.{}g}", values.front(), values.front() >= 100 ? 7 : 4);
   std::vector<std::string> words;
   for (size_t i = 0; i < std::min(values.size(), kMostListed); ++i)
     words.push_back(fmt::format("{:.{}g}", std::abs(values[i]) < 1e-4 ? 0 : values[i], values[i] >= 100 ? 7 : 4));
@@ -216,10 +216,10 @@ Result wrong_weights(const Term& term, const std::vector<std::string>& faults) {
   }
   Result result = failed(
       "weights",
-      fmt::format("step {}: the {} on {} have {} targets, whose weights are {} times the right one{}", step.fit->step(),
-                  counts.size() == 1 ? "micro-batches" : fmt::format("{} micro-batches", counts.size()),
-                  reports::counted(step.fit->ranks.size(), "rank"), in_words(counts), in_words(relative_weights(step)),
-                  called_at(step.shares.back().pass->line)),
+      fmt::format("step {}: in {} with {} targets, a token's weight is {} times the right one{}", step.fit->step(),
+                  reports::counted(counts.size(), "micro-batch", "micro-batches") +
+                      (step.fit->ranks.size() > 1 ? fmt::format(" on {} ranks", step.fit->ranks.size()) : ""),
+                  in_words(counts), in_words(relative_weights(step)), called_at(step.shares.back().pass->line)),
       faults);
   result.error = error_of(step);
   result.tolerance = step.tolerance;

@@ -1,4 +1,4 @@
-"""An ordinary training loop that is right, in pieces that a style or a fault can replace. It knows nothing of isoloss."""
+"""An ordinary training loop that is right, in pieces that a style or a fault can replace."""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""run_scripts.py SEED PATTERN[,PATTERN...] [STEPS] trains with each script that matches, as if it were started alone."""
+"""run_scripts.py SEED PATTERN[,PATTERN...] [STEPS] trains with each script that matches, as if started alone."""
 
 import fnmatch
 import hashlib

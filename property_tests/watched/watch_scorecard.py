@@ -18,7 +18,9 @@ def results_of(seed, pattern="*"):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, Path(__file__).with_name("run_scripts.py"), str(seed), pattern]
         watch = [sys.executable, "-m", "isoloss", "watch", "--json", "report.json", "--", *command]
-        done = subprocess.run(watch, cwd=folder, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
+        done = subprocess.run(
+            watch, cwd=folder, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True
+        )
         by_script = {}
         for result in json.loads(Path(folder, "report.json").read_text())["results"]:
             by_script.setdefault(result["subject"], {})[result["property"]] = result

@@ -25,5 +25,7 @@ def sample():
 
 
 usual = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "logging_steps": 1, "num_train_epochs": 1}
-arguments = transformers.TrainingArguments("trained", use_cpu=True, report_to="none", save_strategy="no", **usual | fields)
+arguments = transformers.TrainingArguments(
+    "trained", use_cpu=True, report_to="none", save_strategy="no", **usual | fields
+)
 transformers.Trainer(model, arguments, train_dataset=[sample() for _ in range(52)]).train()

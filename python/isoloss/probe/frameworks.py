@@ -38,7 +38,7 @@ def _deepspeed_step(engine: Any, *_: Any, **__: Any) -> Observation:
     finally:
         Process.engine = Process.update = None
     if update:
-        norm = getattr(outer, "_global_grad_norm", None)
+        norm: Any = getattr(outer, "_global_grad_norm", None)
         is_scaled = norm is not None and type(outer).__name__ == "FP16_UnfusedOptimizer"
         _note_deepspeed_clip(engine.gradient_clipping(), norm / scale if is_scaled else norm)
         recorder.end_update(outer, update, is_skipped=not engine.was_step_applied())
@@ -63,7 +63,7 @@ def _deepspeed(module: Any) -> None:
 
 def _own_op(name: str, first: Tensor, *arguments: Any, **options: Any) -> Observation:
     is_linear = name == "linear_cross_entropy"
-    labels = options.get("labels", next(iter(arguments[is_linear:]), None))
+    labels: Any = options.get("labels", next(iter(arguments[is_linear:]), None))
     classes = len(options.get("head_weight", next(iter(arguments), ()))) if is_linear else first.shape[-1]
     result = yield
     if not Process.recorder.is_watching:

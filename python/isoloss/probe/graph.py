@@ -50,7 +50,7 @@ def logits_shape(node: Node, classes: int) -> tuple[tuple[int, int] | None, bool
     """The rows and length of the logits that feed this loss, before any slice, and whether all slices start at 0."""
     shape, from_start = None, True
     while (node := below(node)) is not None and kind(node).startswith((*_IN_PLACE, "Transpose", "Permute")):
-        sizes = getattr(node, "_saved_self_sym_sizes", ())
+        sizes: Any = getattr(node, "_saved_self_sym_sizes", ())
         if len(sizes) == 3 and sizes[2] == classes:
             shape = sizes[0], sizes[1]
         if kind(node).startswith("Slice") and node._saved_start:

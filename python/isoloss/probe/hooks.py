@@ -42,9 +42,13 @@ def _backward(tensors: Any, grad_tensors: Any = None, *_: Any, **__: Any) -> Obs
         recorder.end_pass()
 
 
+def _is_watched_forward() -> bool:
+    is_plain = not torch._C._are_functorch_transforms_active() and not torch._C._is_tracing()
+    return Process.recorder.is_watching and torch.is_grad_enabled() and is_plain
+
+
 def _apply(function: Any, *arguments: Any, **keywords: Any) -> Observation:
-    is_read = Process.recorder.is_watching and torch.is_grad_enabled() and "Checkpoint" not in function.__name__
-    is_read = is_read and not torch._C._are_functorch_transforms_active() and not torch.jit.is_tracing()
+    is_read = _is_watched_forward() and "Checkpoint" not in function.__name__
     boundary = Boundary([*arguments, *keywords.values()], function.__name__ == "CompiledFunction") if is_read else None
     Process.functions_running += 1
     try:
@@ -56,17 +60,11 @@ def _apply(function: Any, *arguments: Any, **keywords: Any) -> Observation:
 
 
 def _embedding(_module: Any, *arguments: Any, **_: Any) -> Observation:
-    recorder, ids = Process.recorder, arguments[0] if arguments else None
-    if (
-        recorder.is_watching
-        and not recorder.current
-        and type(ids) is Tensor
-        and ids.dim() == 2
-        and ids.numel()
-        and not ids.is_meta
-    ):
-        if torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active() and not torch.jit.is_tracing():
-            recorder.inputs.append(ids.clone())
+    recorder = Process.recorder
+    ids: Any = arguments[0] if arguments else None
+    are_tokens = type(ids) is Tensor and ids.dim() == 2 and ids.numel() and not ids.is_meta
+    if are_tokens and not recorder.current and _is_watched_forward():
+        recorder.inputs.append(ids.clone())
     yield from ()
 
 
@@ -181,9 +179,9 @@ def _scaler_step(scaler: Any, optimizer: Any, *_: Any, **__: Any) -> Observation
     stepped = len(Process.recorder.window.stepped)
     yield
     inner = getattr(optimizer, "optimizer", optimizer)
-    if scaler.is_enabled() and not Process.engine and len(Process.recorder.window.stepped) == stepped:
-        if update := Process.recorder.begin_update(inner, lambda: _parameters_of(inner), is_skipped=True):
-            Process.recorder.end_update(inner, update, is_skipped=True)
+    was_skipped = scaler.is_enabled() and not Process.engine and len(Process.recorder.window.stepped) == stepped
+    if was_skipped and (update := Process.recorder.begin_update(inner, lambda: _parameters_of(inner), is_skipped=True)):
+        Process.recorder.end_update(inner, update, is_skipped=True)
 
 
 def _schedule_step(schedule: Any, *_: Any, **__: Any) -> Observation:
@@ -234,7 +232,7 @@ def _observe_functions() -> None:
     def apply(function: Any, *arguments: Any, **keywords: Any) -> Any:
         return original.__get__(None, function)(*arguments, **keywords)
 
-    torch.autograd.Function.apply = classmethod(observed(apply, _apply))  # type: ignore[assignment, method-assign]
+    torch.autograd.Function.apply = classmethod(observed(apply, _apply))
     _never_compiled.append(apply.__code__)
 
 

@@ -27,7 +27,12 @@ class _Finder:
         spec: Any = next(filter(None, specs), None)
         if spec and hasattr(spec.loader, "exec_module"):
             execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), _notify(module))[0]
+
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                _notify(module)
+
+            spec.loader.exec_module = exec_module
         return spec
 
 

@@ -39,7 +39,7 @@ class Tokens:
 
 def _without(node: Node, dim: int, classes: int, dtype: torch.dtype, **tensors: Any) -> Tokens:
     shape, from_start = logits_shape(node, classes)
-    squeezed = {name: None if each is None else each.squeeze(dim) for name, each in tensors.items()}
+    squeezed: Any = {name: None if each is None else each.squeeze(dim) for name, each in tensors.items()}
     return Tokens(
         classes=classes,
         is_16_bit=dtype in HALVES,
