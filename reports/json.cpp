@@ -71,7 +71,8 @@ Json encode(const T& value) {
   } else if constexpr (HasFields<T>) {
     if constexpr (std::same_as<T, Report>) json["schema"] = kSchema;
     for_each_field(value, [&](const char* name, auto field, bool is_required) {
-      if ((json[name] = encode(value.*field)) == "" && !is_required) json[name] = nullptr;
+      json[name] = encode(value.*field);
+      if (json[name] == "" && !is_required) json[name] = nullptr;
     });
     if constexpr (std::same_as<T, Counterexample>) json["case"] = Json::parse(value.case_json);
     if constexpr (std::same_as<T, Result>) {

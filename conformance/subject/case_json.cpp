@@ -46,14 +46,17 @@ Json encode(const Case& c, const std::vector<T>& items) {
   model, objective, label_smoothing, reduction, dtype, master_weights, lr, lr_decay, momentum, max_grad_norm, scaler, \
       resume_after, evaluate, pipeline, uniform_shapes, accumulation_steps
 
-void to_json(Json& nlohmann_json_j, const Case& nlohmann_json_t) {
+// The library's macros expect these two names.
+void to_json(Json& json, const Case& c) {
+  auto [nlohmann_json_j, nlohmann_json_t] = std::tie(json, c);
   NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_TO, ISOLOSS_CASE_FIELDS))
-  nlohmann_json_j["world_size"] = nlohmann_json_t.world_size();
-  nlohmann_json_j["steps"] = encode(nlohmann_json_t, nlohmann_json_t.steps);
-  for (const Term& term : terms_of(nlohmann_json_t.objective)) nlohmann_json_j["terms"][term.name] = term.weight;
+  json["world_size"] = c.world_size();
+  json["steps"] = encode(c, c.steps);
+  for (const Term& term : terms_of(c.objective)) json["terms"][term.name] = term.weight;
 }
 
-void from_json(const Json& nlohmann_json_j, Case& nlohmann_json_t) {
+void from_json(const Json& json, Case& c) {
+  auto [nlohmann_json_j, nlohmann_json_t] = std::tie(json, c);
   NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_FROM, ISOLOSS_CASE_FIELDS, steps))
 }
 

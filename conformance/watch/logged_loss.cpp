@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "isoloss/conformance/watch/properties.h"
+#include "isoloss/conformance/watch/sorting.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::conformance {
@@ -69,7 +70,7 @@ std::vector<Prediction> predictions(const Evidence& evidence) {
   const auto is_of_log = [](const Weighting& weighting) { return weighting.reach != Reach::kUpdate; };
   // A sum that the log was not divided for comes before the world size, which may be the same number.
   std::vector<Hypothesis> known = hypotheses(steps, is_of_log, 3, evidence.reduction == "batch-mean");
-  std::ranges::stable_sort(known, {}, [](const Hypothesis& each) {
+  sort_stably(known, [](const Hypothesis& each) {
     return (2 * each.faults.size()) + std::ranges::count(each.faults, "world-factor");
   });
   const auto as_trained = [](const TermStep& step) {
@@ -191,7 +192,7 @@ std::vector<std::vector<const Logged*>> series_of(const Job& job) {
       all.push_back(std::move(logs));
   }
   // The one with the most digits speaks for the rest.
-  std::ranges::stable_sort(all, {}, [](const auto& logs) { return logs.front()->resolution; });
+  sort_stably(all, [](const auto& logs) { return logs.front()->resolution; });
   return all;
 }
 

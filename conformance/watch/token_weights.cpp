@@ -9,6 +9,7 @@
 #include <set>
 
 #include "isoloss/conformance/watch/properties.h"
+#include "isoloss/conformance/watch/sorting.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::conformance {
@@ -94,8 +95,7 @@ std::vector<Term> terms_of(const std::vector<FittedStep>& steps, Reading reading
     if (!term.steps.empty() && !std::isnan(term.mass)) terms.push_back(std::move(term));
   }
   // Terms of one weight keep their order, whatever their rounding.
-  std::ranges::stable_sort(terms, std::greater(),
-                           [&](const Term& term) { return std::round(100 * std::log(term.mass)); });
+  sort_stably(terms, [](const Term& term) { return -std::round(100 * std::log(term.mass)); });
   return terms;
 }
 

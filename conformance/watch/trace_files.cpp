@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "isoloss/conformance/subject/message.h"
+#include "isoloss/conformance/watch/sorting.h"
 #include "isoloss/reports/files.h"
 
 namespace isoloss::conformance {
@@ -163,7 +164,7 @@ std::vector<Job> TraceFolder::jobs() const {
   for (const auto& [path, file] : files_) {
     if (file.done > 0 || !file.trace.fault.empty()) traces.push_back(&file.trace);
   }
-  std::ranges::stable_sort(traces, {}, &RankTrace::started);
+  sort_stably(traces, &RankTrace::started);
   std::vector<Job> jobs;
   for (const RankTrace* trace : traces) {
     const auto job = std::ranges::find_if(jobs, [&](const Job& each) { return belongs_to(*trace, each); });

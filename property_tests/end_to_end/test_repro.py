@@ -43,6 +43,10 @@ def bare_python(tmp_path_factory):
     return folder / "bin/python"
 
 
+def code_lines(script):
+    return sum(bool(line.strip()) and not line.startswith("#") for line in script.read_text().splitlines())
+
+
 def run_script(python, script, folder):
     done = subprocess.run([python, script], cwd=folder, capture_output=True, text=True)
     print(done.stdout, done.stderr)
@@ -63,6 +67,7 @@ def test_a_mean_of_means_is_shrunk_named_shown_and_replayed(isoloss, root, tmp_p
     assert result["diagnosis"]["divisors"]["observed"] == pytest.approx([2 * count for count in counts], rel=1e-4)
     assert result["diagnosis"]["divisors"]["expected"] == pytest.approx([sum(counts)] * 2)
     assert run.out.count("Cause:") == run.out.count("Repro:") == 1
+    assert code_lines(tmp_path / result["repro"]) <= 80
 
     shutil.copy(tmp_path / "report.json", tmp_path / "saved.json")
     assert run_script(bare_python, result["repro"], tmp_path).returncode == 1
@@ -159,3 +164,34 @@ def test_a_damaged_report_is_refused(isoloss, root, tmp_path, damage, words):
     run = isoloss("replay", "damaged.json")
     assert (run.status, run.out) == (2, "")
     assert words in run.err
+
+
+UNSPLIT = """
+import json, sys
+from isoloss import repro
+from isoloss.worker import loading
+name, variant, report = sys.argv[1:]
+case = next(each["counterexample"] for each in json.load(open(report))["results"] if each["counterexample"])["case"]
+case |= {"steps": [[[case["steps"][0][0][0]]]], "accumulation_steps": 1, "world_size": 1}
+failure = {"quantity": "update", "ending": "", "hung": False, "step": 0, "values": [], "applied": [0], "seconds": 60}
+subject = loading.load({"subject": name, "device": "cpu"}, is_local=True)
+open("script.py", "w").write(repro.script_for(subject, {"variant": variant, "case": case, "failure": failure}))
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("subject", "variant"),
+    [
+        ("accelerate", ""),
+        ("hf-trainer", "training"),
+        ("trl-sft", "training"),
+        ("lightning", "self-log"),
+        ("deepspeed", "zero2-fp32"),
+    ],
+)
+def test_a_frameworks_script_is_short_and_passes_where_nothing_is_split(root, tmp_path, bare_python, subject, variant):
+    report = root / "property_tests/reports/released/report-1.json"
+    subprocess.run([sys.executable, "-c", UNSPLIT, subject, variant, report], cwd=tmp_path, check=True)
+    assert 20 < code_lines(tmp_path / "script.py") <= 50
+    assert run_script(bare_python, "script.py", tmp_path).returncode == 0

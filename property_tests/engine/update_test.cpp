@@ -257,6 +257,16 @@ TEST_F(Checkpoint, AResumedRunEqualsAnUnbrokenOne) {
   EXPECT_EQ(std::distance(fs::directory_iterator(folder_), {}), 1);
 }
 
+// Release 0.1.0 wrote these, after the first four steps.
+TEST_F(Checkpoint, ThoseOfTheFirstReleaseLoad) {
+  for (const auto& [kind, name] : {std::pair{0, "sgd.pt"}, {2, "adamw.pt"}}) {
+    Training unbroken(kind, {}), resumed(kind, {}, 2);
+    unbroken.train(0, 4);
+    resumed.engine.load(fs::path("../engine/released") / name);
+    EXPECT_THAT(resumed.train(4, 9), testing::Pointwise(testing::DoubleNear(1e-3), unbroken.train(4, 9))) << name;
+  }
+}
+
 TEST_F(Checkpoint, ABadFileRaisesOnEveryRankAndChangesNothing) {
   Training(2, {}).engine.save(file_);
   Training(1, {}).engine.save(folder_ / "adam");
