@@ -103,7 +103,7 @@ std::set<std::string> set_flags(CLI::App& check, const std::vector<Setting>& set
     CLI::Option* const option = option_for(check, setting.key);
     const auto refuse = [&](const std::string& problem) {
       throw reports::InputError(fmt::format("{}: [tool.isoloss{}] {:.300}", setting.place,
-                                            check.get_name() == "watch" ? ".watch" : "", problem));
+                                            check.get_name() == "check" ? "" : "." + check.get_name(), problem));
     };
     if (option == nullptr)
       refuse(fmt::format("has no setting '{:.60}'; it takes the flags of `isoloss {}`", setting.key, check.get_name()));
@@ -118,9 +118,9 @@ std::set<std::string> set_flags(CLI::App& check, const std::vector<Setting>& set
   return flags;
 }
 
-// The command of `watch` is no flag. Gives whether it comes from the settings.
+// The command of `watch` or `vary` is no flag. Gives whether it comes from the settings.
 bool take_command(const CLI::App& app, std::vector<Setting>& settings, WatchArguments& watch) {
-  if (app.get_name() != "watch") return false;
+  if (app.get_name() == "check") return false;
   const auto command = std::ranges::find(settings, "command", &Setting::key);
   const bool is_taken = command != settings.end() && watch.command.empty() && watch.from.empty();
   if (is_taken) watch.command = command->values;
@@ -221,6 +221,19 @@ void add_watch_flags(CLI::App& app, Arguments& arguments) {
   add_report_flags(app, arguments, "the traces, which are otherwise kept only if ranks are missing");
 }
 
+void add_vary_flags(CLI::App& app, Arguments& arguments) {
+  WatchArguments& vary = arguments.watch;
+  app.footer("The command follows --, with the placeholders {batch}, {accum}, {world}, {total} and {out}, as in\n"
+             "`isoloss vary -- python train.py --batch-size {batch} --accum {accum}`.");
+  add_number<int>(app, "--total", 2, 256, [&](int total) { vary.total = total; }, "Samples in a step (default: 8)");
+  add_number<int>(app, "--steps", 1, 20, [&](int steps) { vary.steps = steps; }, "Steps of each run (default: 2)");
+  add_number<int>(app, "--max-world", 1, 256, [&](int size) { arguments.settings.max_world = size; },
+                  "Largest value of {world} (default: 2)");
+  add_number<double>(app, "--timeout", 0.001, 1e6, [&](double limit) { vary.timeout = Seconds(limit); },
+                     "Time limit for one run (default: 1800, and 30 without any work)")->type_name("SECONDS");
+  add_report_flags(app, arguments, "the runs' output (default: isoloss-out)");
+}
+
 void add_bench_flags(CLI::App& app, Arguments& arguments, BenchArguments& bench) {
   app.add_option("--size", bench.size, "quick takes small shapes; full adds the head of a large model (default: usual)")
       ->check(CLI::IsMember({"quick", "usual", "full"}));
@@ -235,7 +248,7 @@ void add_bench_flags(CLI::App& app, Arguments& arguments, BenchArguments& bench)
 
 void apply_settings(CLI::App& check, Arguments& arguments) {
   for (const std::filesystem::path& file : project_files()) {
-    auto settings = read_settings(file, check.get_name() == "watch");
+    auto settings = read_settings(file, check.get_name() == "check" ? "" : check.get_name());
     if (!settings) continue;
     arguments.settings_file = file;
     const bool has_command = take_command(check, *settings, arguments.watch);

@@ -16,6 +16,7 @@ void add_replay_flags(CLI::App& app, Arguments& arguments);
 void add_check_loss_flags(CLI::App& app, Arguments& arguments);
 void add_check_flags(CLI::App& app, Arguments& arguments);
 void add_watch_flags(CLI::App& app, Arguments& arguments);
+void add_vary_flags(CLI::App& app, Arguments& arguments);
 void add_bench_flags(CLI::App& app, Arguments& arguments, BenchArguments& bench);
 
 // Gives `check` or `watch` the settings of the nearest pyproject.toml that has any, where its command line is silent.

@@ -37,6 +37,8 @@ int run(int argc, char** argv, Arguments& arguments) {
 
   CLI::App& watch = *app.add_subcommand("watch", "Judge your own training run, unchanged");
   add_watch_flags(watch, arguments);
+  CLI::App& vary = *app.add_subcommand("vary", "Compare your own script with itself under other splits");
+  add_vary_flags(vary, arguments);
   CLI::App& check = *app.add_subcommand("check", "Run the suites on frameworks or on your own loop");
   add_check_flags(check, arguments);
   CLI::App& check_loss = *app.add_subcommand("check-loss", "Run the kernel suite on a loss function");
@@ -61,7 +63,7 @@ int run(int argc, char** argv, Arguments& arguments) {
   list.add_flag("-v,--verbose", arguments.verbose, "List each suite's properties too");
 
   // What follows `--` is the user's command, whatever flags or subcommands it seems to hold.
-  const auto dashes = argc > 1 && arguments.command[1] == "watch" ? std::ranges::find(arguments.command, "--")
+  const auto dashes = argc > 1 && (arguments.command[1] == "watch" || arguments.command[1] == "vary") ? std::ranges::find(arguments.command, "--")
                                                                   : arguments.command.end();
   try {
     app.parse(static_cast<int>(dashes - arguments.command.begin()), argv);
@@ -82,10 +84,10 @@ int run(int argc, char** argv, Arguments& arguments) {
   // The rest have workers to end, whatever becomes of standard output.
   std::signal(SIGPIPE, SIG_IGN);
   if (bench) return run_bench(arguments, bench_arguments);
-  if (watch) {
+  if (watch || vary) {
     if (dashes != arguments.command.end()) arguments.watch.command.assign(dashes + 1, arguments.command.end());
-    apply_settings(watch, arguments);
-    return run_watch(arguments);
+    apply_settings(watch ? watch : vary, arguments);
+    return watch ? run_watch(arguments) : run_vary(arguments);
   }
   if (replay) return run_replay(report, arguments, replay.count("--timeout") > 0);
   if (check_loss) {

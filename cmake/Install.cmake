@@ -1,6 +1,6 @@
 # The wheel's part: the program and what it loads. They find each other side by side, and Torch through the launcher.
 if(SKBUILD)
-  set(programs isoloss_cli isoloss_engine_worker isoloss_ops kernels_bench)
+  set(programs isoloss_cli isoloss_engine_worker isoloss_ops isoloss_shield kernels_bench)
   set_target_properties(${programs} PROPERTIES INSTALL_RPATH $ORIGIN)
   install(TARGETS ${programs} DESTINATION isoloss/bin COMPONENT wheel)
   install(FILES ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/built-for-torch DESTINATION isoloss/bin COMPONENT wheel)

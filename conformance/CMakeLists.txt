@@ -59,8 +59,19 @@ room(watch each_rank.cpp factors.cpp gradient_path.cpp logged_loss.cpp propertie
   USES diagnosis
   LIBRARIES fmt::fmt nlohmann_json::nlohmann_json)
 
+room(vary causes.cpp comparison.cpp gradients.cpp logs.cpp samples.cpp splits.cpp
+  USES watch
+  LIBRARIES fmt::fmt)
+
 room(commands bench.cpp check.cpp check_loss.cpp check_subjects.cpp known_failures.cpp list.cpp
-  outputs.cpp paths.cpp project_file.cpp replay.cpp run.cpp saved_reports.cpp side_files.cpp subjects.cpp watch.cpp
-  USES run watch
+  outputs.cpp paths.cpp probed.cpp project_file.cpp replay.cpp run.cpp saved_reports.cpp shield.cpp side_files.cpp
+  subjects.cpp vary.cpp watch.cpp
+  USES run vary
   LIBRARIES fmt::fmt nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
 target_compile_definitions(isoloss_commands PRIVATE ISOLOSS_VERSION="${PROJECT_VERSION}")
+
+# It runs inside the user's processes, and must bring no C++ library into them.
+add_library(isoloss_shield SHARED shield/shield.cpp)
+target_compile_options(isoloss_shield PRIVATE -fno-exceptions -U_FORTIFY_SOURCE)
+target_link_options(isoloss_shield PRIVATE LINKER:--as-needed)
+target_link_libraries(isoloss_shield PRIVATE ${CMAKE_DL_LIBS})

@@ -68,7 +68,7 @@ std::string what_happened(const Group& group) {
   for (const Result* other : group) {
     const bool is_same_case = first.counterexample && other->counterexample && other->variant == first.variant &&
                               other->counterexample->case_json == first.counterexample->case_json;
-    const bool is_same_run = suite_of(first) == "watch" && other->variant == first.variant;
+    const bool is_same_run = is_of_a_command(first.property) && other->variant == first.variant;
     if ((is_same_case || is_same_run) && std::ranges::count(messages, other->message) == 0)
       messages.push_back(other->message);
   }

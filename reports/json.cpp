@@ -36,10 +36,11 @@ ISOLOSS_RECORD(Diagnosis, 0, causes, measurement, divisors)
 ISOLOSS_RECORD(Symptom, 1, kind, size)
 ISOLOSS_RECORD(LossPoint, 0, accumulation_steps, world_size, expected, observed, holds)
 ISOLOSS_RECORD(StepPoint, 0, step, rank, expected, observed, holds)
+ISOLOSS_RECORD(LayerPoint, 0, split, layer, difference, holds)
 ISOLOSS_RECORD(Result, 3, subject, property, verdict, variant, model, known, reduction, cases, discarded, error,
-               tolerance, message, details, counterexample, repro, script, diagnosis, symptom, losses, points)
+               tolerance, message, details, counterexample, repro, script, diagnosis, symptom, losses, points, layers)
 ISOLOSS_RECORD(SubjectInfo, 1, name, versions, notes, log)
-ISOLOSS_RECORD(Invocation, 0, python, device, options, real_weights, timeout, folder, options_file)
+ISOLOSS_RECORD(Invocation, 0, python, device, options, real_weights, timeout, folder, objective, data, options_file)
 ISOLOSS_RECORD(Benchmark, 1, name, contender, role, device, threads, correct, message, seconds, noise, bytes_per_second,
                peak_bytes, error, ratio_to_best_peer, ratio_to_limit)
 ISOLOSS_RECORD(Report, 0, seed, partial, partial_reason, command, environment, invocation, subjects, results,

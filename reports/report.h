@@ -70,6 +70,19 @@ struct StepPoint {
   bool holds = true;
 };
 
+// Under `vary`: how far a layer's gradient under one split lies from the reference's, relative to that.
+struct LayerPoint {
+  std::string split;
+  std::string layer;
+  double difference = 0;
+  bool holds = true;
+};
+
+// Whether the property judges a user's command, and no drawn cases.
+inline bool is_of_a_command(const std::string& property) {
+  return property.starts_with("watch/") || property.starts_with("vary/");
+}
+
 // The verdict on one property of one variant of a subject.
 struct Result {
   std::string subject;
@@ -93,6 +106,7 @@ struct Result {
   bool known = false;              // the known-failures file expects this finding
   std::vector<LossPoint> losses;
   std::vector<StepPoint> points;
+  std::vector<LayerPoint> layers;
 };
 
 // The ids of the faults that a result names.
@@ -113,6 +127,8 @@ struct Invocation {
   bool real_weights = false;
   double timeout = 60;
   std::string folder;        // where the subjects ran, if not in the current folder
+  std::string objective;     // "own", or empty for the reference's
+  std::string data;          // the function of --data
   std::string options_file;  // the pyproject.toml that gave the options, if one did
 };
 

@@ -36,9 +36,9 @@ std::string indented(const std::string& text, int width) {
 std::string property_line(const Result& result, const TextStyle& style) {
   std::string remark = result.verdict == Verdict::kPass && result.message.empty() ? counted(result.cases, "case")
                                                                                   : printable(result.message);
-  if (result.discarded > 0 && suite_of(result) != "watch") remark += fmt::format(", {} discarded", result.discarded);
+  if (result.discarded > 0 && !is_of_a_command(result.property)) remark += fmt::format(", {} discarded", result.discarded);
   return fmt::format("  {} {:<{}} {}\n", label(result.verdict, style), printable(result.property),
-                     suite_of(result) == "watch" ? 21 : 36, remark);
+                     is_of_a_command(result.property) ? 21 : 36, remark);
 }
 
 Verdict worst_of(const Group& results) {

@@ -25,11 +25,14 @@ struct ReplayedLoss {
   conformance::LossCase c;
 };
 
+// Of `watch` and `vary`.
 struct WatchArguments {
   std::vector<std::string> command;
   std::string from;
   int steps = 0;  // after which the command is ended; 0 for never
   std::string reduction;
+  int total = 8;  // samples in a step
+  std::optional<conformance::Seconds> timeout;
 };
 
 // What the commands that run something are asked to do.

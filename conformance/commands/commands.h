@@ -34,4 +34,7 @@ void run_list(const Arguments& arguments);
 // Runs `arguments.watch.command` under the probe and judges its traces, or judges those in `arguments.watch.from`.
 reports::ExitStatus run_watch(const Arguments& arguments);
 
+// Runs `arguments.watch.command` under several splits, and compares the runs.
+reports::ExitStatus run_vary(Arguments arguments);
+
 }  // namespace isoloss::commands

@@ -10,7 +10,7 @@
 #include "isoloss/conformance/commands/subjects.h"
 #include "isoloss/conformance/diagnosis/catalogue.h"
 #include "isoloss/conformance/run/settings.h"
-#include "isoloss/conformance/watch/properties.h"
+#include "isoloss/conformance/vary/comparison.h"
 #include "isoloss/reports/files.h"
 #include "isoloss/reports/words.h"
 
@@ -34,6 +34,7 @@ KnownFailuresFile::KnownFailuresFile(const Arguments& arguments)
   for (const auto* property : conformance::selected_properties({})) properties_.push_back(property->name);
   for (const auto* property : conformance::selected_loss_properties({})) properties_.push_back(property->name);
   for (const auto& property : conformance::watch_properties()) properties_.emplace_back(property.name);
+  for (const auto& property : conformance::vary_properties()) properties_.emplace_back(property.name);
   if (file.empty() || (arguments.update_known_failures && !std::filesystem::exists(file))) return;
   text_ = reports::read_text(file, kMostMebibytes);
   entries_ = reports::parse_known_failures(text_, file);
@@ -58,7 +59,7 @@ reports::Report KnownFailuresFile::as_named_in_file(const reports::Report& repor
   const Move move{arguments_.folder, folder_};
   reports::Report renamed{.partial = report.partial, .results = report.results};
   for (reports::Result& result : renamed.results) {
-    const bool is_script = result.property.starts_with("watch/") && std::filesystem::exists(result.subject);
+    const bool is_script = reports::is_of_a_command(result.property) && std::filesystem::exists(result.subject);
     result.subject = is_script ? Move{{}, folder_}.path(result.subject) : move.subject(result.subject);
     result.model = move.model(result.model);
   }
@@ -80,13 +81,16 @@ bool KnownFailuresFile::is_left_out(const KnownFailure& entry, const reports::Re
     });
   };
   if (!ran(entry.subject, &reports::Result::subject)) {
-    return entry.property.starts_with("kernel/") || entry.property.starts_with("watch/") || is_a_subject(entry.subject);
+    return entry.property.starts_with("kernel/") || reports::is_of_a_command(entry.property) || is_a_subject(entry.subject);
   }
+  // One script may be both watched and varied.
+  if (reports::is_of_a_command(entry.property) && !ran(entry.property, &reports::Result::property)) return true;
   const bool is_loss = ran("kernel/*", &reports::Result::property);
   const bool is_watched = ran("watch/*", &reports::Result::property);
+  const bool is_varied = ran("vary/*", &reports::Result::property);
   const auto is_skipped = [&](const std::string& name) {
     return name.starts_with("kernel/") == is_loss && name.starts_with("watch/") == is_watched &&
-           !ran(name, &reports::Result::property);
+           name.starts_with("vary/") == is_varied && !ran(name, &reports::Result::property);
   };
   const bool has_variants = ran("?*", &reports::Result::variant);
   return std::ranges::any_of(properties, is_skipped) || !ran(entry.model, &reports::Result::model) ||

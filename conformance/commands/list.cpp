@@ -6,7 +6,7 @@
 #include "isoloss/conformance/diagnosis/catalogue.h"
 #include "isoloss/conformance/suites/kernel.h"
 #include "isoloss/conformance/suites/suites.h"
-#include "isoloss/conformance/watch/properties.h"
+#include "isoloss/conformance/vary/comparison.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::commands {
@@ -35,6 +35,10 @@ void run_list(const Arguments& arguments) {
   }
   text += fmt::format("  {:<22} {}\n", conformance::kWatchSuite, conformance::kWatchSummary);
   for (const conformance::WatchProperty& property : conformance::watch_properties()) {
+    if (verbose) text += fmt::format("    {:<36} {}\n", property.name, property.claim);
+  }
+  text += fmt::format("  {:<22} {}\n", conformance::kVarySuite, conformance::kVarySummary);
+  for (const conformance::VaryProperty& property : conformance::vary_properties()) {
     if (verbose) text += fmt::format("    {:<36} {}\n", property.name, property.claim);
   }
   text += "\nFaults\n";

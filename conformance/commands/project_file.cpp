@@ -81,14 +81,14 @@ std::vector<fs::path> project_files() {
   }
 }
 
-std::optional<std::vector<Setting>> read_settings(const fs::path& file, bool of_watch) {
+std::optional<std::vector<Setting>> read_settings(const fs::path& file, const std::string& command) {
   const std::string text = reports::read_text(file, kMostMebibytes);
   // A file that is not for us need not be one that we can read.
   if (text.find("isoloss") == std::string::npos) return {};
   const toml::table root = parse(text, file);
   const toml::node* const ours = root["tool"]["isoloss"].node();
   if (ours == nullptr) return {};
-  const toml::node* const table = of_watch ? root["tool"]["isoloss"]["watch"].node() : ours;
+  const toml::node* const table = command.empty() ? ours : root["tool"]["isoloss"][command].node();
   const auto place_of = [&](const toml::node& node) {
     return fmt::format("{}: line {}", file.string(), node.source().begin.line);
   };
@@ -96,10 +96,10 @@ std::optional<std::vector<Setting>> read_settings(const fs::path& file, bool of_
 
   std::vector<Setting> settings;
   if (table == nullptr) return settings;
-  if (!table->is_table()) throw reports::InputError(place_of(*table) + ": tool.isoloss.watch must be a table");
+  if (!table->is_table()) throw reports::InputError(place_of(*table) + ": tool.isoloss." + command + " must be a table");
   for (const auto& [key, node] : *table->as_table()) {
-    if (key == "watch" && !of_watch) continue;
-    if (key == "command" && of_watch && !node.is_array()) {
+    if ((key == "watch" || key == "vary") && command.empty()) continue;
+    if (key == "command" && !command.empty() && !node.is_array()) {
       throw reports::InputError(place_of(node) +
                                 R"(: command must be a list of words, such as ["python", "train.py"])");
     }

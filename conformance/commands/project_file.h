@@ -16,8 +16,8 @@ struct Setting {
 // Each pyproject.toml in the current folder and above it, the nearest first.
 std::vector<std::filesystem::path> project_files();
 
-// The table [tool.isoloss] of this file, if it has one, or its table `watch`. Throws InputError.
-std::optional<std::vector<Setting>> read_settings(const std::filesystem::path& file, bool of_watch = false);
+// The table [tool.isoloss] of this file, if it has one, or its table for `command`. Throws InputError.
+std::optional<std::vector<Setting>> read_settings(const std::filesystem::path& file, const std::string& command = "");
 
 // Its `options`.
 std::vector<std::string> options_in(const std::filesystem::path& file);

@@ -1,7 +1,5 @@
-#include <fcntl.h>
 #include <fmt/chrono.h>
 #include <fmt/format.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,13 +7,11 @@
 
 #include "isoloss/conformance/commands/commands.h"
 #include "isoloss/conformance/commands/outputs.h"
-#include "isoloss/conformance/commands/paths.h"
+#include "isoloss/conformance/commands/probed.h"
 #include "isoloss/conformance/commands/run.h"
 #include "isoloss/conformance/subject/process.h"
-#include "isoloss/conformance/subject/user_command.h"
 #include "isoloss/conformance/watch/properties.h"
 #include "isoloss/conformance/watch/trace_files.h"
-#include "isoloss/reports/files.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::commands {
@@ -29,8 +25,6 @@ using conformance::TraceFolder;
 
 // Fewer steps could follow a rule by chance.
 constexpr int kStepsForAVerdict = 4;
-// Under --steps, how long the ranks that have stopped wait for the others.
-constexpr std::chrono::seconds kStragglers{10};
 
 void add_verdicts(Run& run, const std::vector<Job>& jobs, const std::string& failure) {
   std::map<std::string, int> runs;
@@ -47,38 +41,19 @@ void add_verdicts(Run& run, const std::vector<Job>& jobs, const std::string& fai
   }
 }
 
-// For a command that left no trace, the subject is what looks like its script.
-void add_nothing_seen(Run& run, const fs::path& folder, const std::string& failure) {
-  const std::vector<std::string>& command = run.arguments.watch.command;
-  const auto script = std::ranges::find_if(
-      command, [](const std::string& word) { return word.ends_with(".py") || word.ends_with(".sh"); });
-  const std::string what =
-      fs::exists(folder / "torch-was-imported")
-          ? "none of its processes called backward"
-          : "none of its Python processes imported torch with the probe. The probe comes in through PYTHONPATH, so a "
-            "script that sets PYTHONPATH must keep its value, and Python must run without -I, -E and -S";
-  run.add({.name = script == command.end() ? command.front() : *script, .versions = {{"isoloss", ISOLOSS_VERSION}}},
-          {{.property = conformance::kWatchRun,
-            .message = (failure.empty() ? "the command ended" : failure) + ", and " + what}},
-          "");
-}
-
 class Watch {
  public:
-  explicit Watch(Run& run) : run_(run), options_(run.arguments.watch), folder_(make_folder()), traces_(folder_) {
-    lock_ = ::open((folder_ / "lock").c_str(), O_CREAT | O_WRONLY | O_CLOEXEC, 0666);
-    if (lock_ < 0 || ::flock(lock_, LOCK_EX) != 0)
-      throw std::system_error(errno, std::generic_category(), "cannot lock " + folder_.string());
-  }
-  Watch(const Watch&) = delete;
-  Watch& operator=(const Watch&) = delete;
-  ~Watch() { ::close(lock_); }
+  explicit Watch(Run& run) : run_(run), options_(run.arguments.watch), folder_(make_folder()), probed_(folder_) {}
 
   void perform() {
-    std::string failure = follow();
-    const std::vector<Job> jobs = traces_.jobs();
-    traces_.seal();
-    if (jobs.empty()) return add_nothing_seen(run_, folder_, failure);
+    const std::string failure = follow();
+    const std::vector<Job> jobs = probed_.traces.jobs();
+    probed_.traces.seal();
+    if (jobs.empty()) {
+      const std::string what = (failure.empty() ? "the command ended" : failure) + ", and " + probed_.what_was_missing();
+      return run_.add({.name = script_among(options_.command), .versions = {{"isoloss", ISOLOSS_VERSION}}},
+                      {{.property = conformance::kWatchRun, .message = what}}, "");
+    }
     add_verdicts(run_, jobs, failure);
     if (scratch_ && std::ranges::all_of(jobs, &Job::is_whole)) return;
     const fs::path kept = scratch_ ? traces_below("isoloss-out") : folder_;
@@ -101,59 +76,33 @@ class Watch {
     return run_.arguments.out.empty() ? scratch_.emplace().path() : traces_below(run_.arguments.out);
   }
 
-  std::map<std::string, std::string> variables() const {
-    const char* const users = std::getenv("PYTHONPATH");
-    const std::string boot = python_package() / "probe" / "boot";
-    return {{"PYTHONPATH", users == nullptr || *users == '\0' ? boot : boot + ":" + users},
-            {"ISOLOSS_WATCH", folder_},
-            {"ISOLOSS_WATCH_FROM", fs::current_path()},
-            {"ISOLOSS_WATCH_STEPS", std::to_string(options_.steps)}};
-  }
-
   // Gives how the command failed, if it did. Whatever goes wrong here, it runs to its end.
   std::string follow() {
-    std::optional<conformance::UserCommand> command;
-    try {
-      if (!run_.arguments.folder.empty()) fs::current_path(run_.arguments.folder);
-      command.emplace(options_.command, variables());
-      fs::current_path(start_);
-    } catch (const std::system_error& error) {
-      throw UsageError(fmt::format("{}; give the command as you would type it, after --", error.what()));
-    }
+    conformance::UserCommand& command = probed_.start(run_.arguments, options_.command);
     std::optional<std::string> ending;
-    for (int turn = 0; !(ending = command->wait()); ++turn) {
+    for (int turn = 0; !(ending = command.wait()); ++turn) {
       if (turn % 3 == 0) look();
-      if (!is_due_to_end()) continue;
-      command->end();
+      if (options_.steps == 0 || !probed_.is_due_to_end()) continue;
+      command.end();
       ending = "";
       break;
     }
-    read();
-    if (command->interruption() != 0) {
+    probed_.read();
+    if (command.interruption() != 0) {
       run_.report.partial = true;
       run_.report.partial_reason =
-          fmt::format("interrupted by signal {} ({})", command->interruption(), ::strsignal(command->interruption()));
+          fmt::format("interrupted by signal {} ({})", command.interruption(), ::strsignal(command.interruption()));
     }
-    return damage_.empty() ? *ending : damage_;
-  }
-
-  bool read() {
-    try {
-      return damage_.empty() && traces_.read();
-    } catch (const reports::InputError& error) {
-      damage_ = error.what();
-      ::flock(lock_, LOCK_UN);  // The probe then switches itself off.
-      return false;
-    }
+    return probed_.damage.empty() ? *ending : probed_.damage;
   }
 
   // Says what is known, at most once for each job and cause. Judging takes time from the training, so it is kept rare.
   void look() {
-    has_news_ |= read();
+    has_news_ |= probed_.read();
     if (!has_news_ || Clock::now() < next_look_) return;
     has_news_ = false;
     const auto began = Clock::now();
-    for (const Job& job : traces_.jobs()) {
+    for (const Job& job : probed_.traces.jobs()) {
       int steps = INT32_MAX;
       for (const RankTrace* rank : job.ranks) steps = std::min(steps, rank->steps);
       if (steps < kStepsForAVerdict || std::exchange(steps_judged_[&job.first()], steps) == steps) continue;
@@ -172,29 +121,15 @@ class Watch {
     next_look_ = Clock::now() + (50 * (Clock::now() - began));
   }
 
-  bool is_due_to_end() {
-    std::vector<const RankTrace*> ranks;
-    for (const Job& job : options_.steps > 0 ? traces_.jobs() : std::vector<Job>()) {
-      if (std::ranges::any_of(job.ranks, &RankTrace::is_waiting)) ranks = job.ranks;
-    }
-    if (ranks.empty()) return false;
-    if (!first_stop_) first_stop_ = Clock::now();
-    return std::ranges::all_of(ranks, &RankTrace::is_waiting) || Clock::now() > *first_stop_ + kStragglers;
-  }
-
   Run& run_;
   const WatchArguments& options_;
-  fs::path start_ = fs::current_path();
   std::optional<conformance::Scratch> scratch_;
   fs::path folder_;
-  TraceFolder traces_;
-  int lock_ = -1;
-  std::string damage_;
+  ProbedCommand probed_;
   bool has_news_ = false;
   Clock::time_point next_look_;
   std::map<const RankTrace*, int> steps_judged_;
   std::set<const RankTrace*> told_;
-  std::optional<Clock::time_point> first_stop_;
 };
 
 // Of each script, the latest run.

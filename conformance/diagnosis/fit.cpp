@@ -65,6 +65,17 @@ Products products_of(const std::vector<Weights>& vectors, const Weights& observe
   return products_of(flats, flat(observed));
 }
 
+LinearFit least_squares(const std::vector<std::vector<double>>& basis, const std::vector<double>& target) {
+  const Products products = products_of(basis, target);
+  const std::optional<std::vector<double>> best = products.best_weights();
+  if (!best || target.size() < (2 * basis.size()) + 2) return {};
+  std::vector<double> known = *best;
+  std::ranges::replace_if(known, [](double value) { return std::isnan(value); }, 0.0);
+  // Each unknown explains a share of any noise by chance.
+  const double freedom = 1 - (static_cast<double>(basis.size()) / static_cast<double>(target.size()));
+  return {*best, products.distance_to(known) / std::sqrt(products.observed_squared * freedom)};
+}
+
 std::vector<Weights> single_gradients(Oracle& oracle, const Trial& trial, size_t step) {
   const size_t terms = terms_of(trial.c.objective).size();
   std::vector<Weights> gradients;

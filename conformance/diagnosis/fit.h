@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <optional>
 #include <vector>
 
@@ -22,6 +23,12 @@ struct Products {
 Products products_of(const std::vector<std::vector<double>>& vectors, const std::vector<double>& observed);
 // Over the parameters that `observed` has.
 Products products_of(const std::vector<Weights>& vectors, const Weights& observed);
+
+struct LinearFit {
+  std::vector<double> coefficients;  // none if the vectors are too short or too nearly dependent to tell
+  double residual = INFINITY;        // relative
+};
+LinearFit least_squares(const std::vector<std::vector<double>>& basis, const std::vector<double>& target);
 
 // The reference gradient of each term of each micro-batch alone, term after term.
 std::vector<Weights> single_gradients(Oracle& oracle, const Trial& trial, size_t step);

@@ -53,17 +53,34 @@ std::vector<char*> c_strings(const std::vector<std::string>& strings) {
   return pointers;
 }
 
-void kill_descendants(pid_t pid) {
-  if (pid != ::getpid()) ::kill(pid, SIGSTOP);
+static std::vector<pid_t> children_of(pid_t pid) {
+  std::vector<pid_t> all;
   std::error_code gone;
   for (std::filesystem::directory_iterator task(fmt::format("/proc/{}/task", pid), gone), end; task != end;
        task.increment(gone)) {
     std::ifstream children(task->path() / "children");
-    for (const pid_t child : std::vector<pid_t>{std::istream_iterator<pid_t>(children), {}}) {
-      kill_descendants(child);
-      ::kill(child, SIGKILL);
-    }
+    all.insert(all.end(), std::istream_iterator<pid_t>(children), {});
   }
+  return all;
+}
+
+void kill_descendants(pid_t pid) {
+  if (pid != ::getpid()) ::kill(pid, SIGSTOP);
+  for (const pid_t child : children_of(pid)) {
+    kill_descendants(child);
+    ::kill(child, SIGKILL);
+  }
+}
+
+double work_of_descendants(pid_t pid) {
+  double seconds = 0;
+  for (const pid_t child : children_of(pid)) {
+    clockid_t clock{};
+    timespec used{};
+    if (::clock_getcpuclockid(child, &clock) == 0) ::clock_gettime(clock, &used);
+    seconds += static_cast<double>(used.tv_sec) + (1e-9 * static_cast<double>(used.tv_nsec)) + work_of_descendants(child);
+  }
+  return seconds;
 }
 
 Process::Process(const std::vector<std::string>& command, std::string& log) : log_(log) {

@@ -37,6 +37,9 @@ std::vector<char*> c_strings(const std::vector<std::string>& strings);
 // Also those that have left its group. A process that adopts its orphans has all of them below it.
 void kill_descendants(pid_t pid);
 
+// The seconds of CPU time that they have used.
+double work_of_descendants(pid_t pid);
+
 // A worker: a child in a session of its own, with a socket for the protocol and a scratch folder. All that it starts
 // and all that it leaves in the folder end with this object.
 class Process {

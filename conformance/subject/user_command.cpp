@@ -1,5 +1,6 @@
 #include "isoloss/conformance/subject/user_command.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <spawn.h>
 #include <sys/prctl.h>
@@ -40,7 +41,7 @@ void reap(pid_t pid) {
 
 }  // namespace
 
-UserCommand::UserCommand(const std::vector<std::string>& command, const std::map<std::string, std::string>& variables) {
+UserCommand::UserCommand(const std::vector<std::string>& command, const std::map<std::string, std::string>& variables, const std::string& log) {
   std::vector<std::string> environment;
   for (const auto& [name, value] : variables) environment.push_back(fmt::format("{}={}", name, value));
   for (char** variable = environ; *variable != nullptr; ++variable) {
@@ -51,10 +52,18 @@ UserCommand::UserCommand(const std::vector<std::string>& command, const std::map
   for (const int number : kSignals) {
     if (std::signal(number, [](int caught) { received = caught; }) == SIG_IGN) std::signal(number, SIG_IGN);
   }
+  posix_spawn_file_actions_t streams;
+  ::posix_spawn_file_actions_init(&streams);
+  if (!log.empty()) {
+    ::posix_spawn_file_actions_addopen(&streams, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+    ::posix_spawn_file_actions_addopen(&streams, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT | O_APPEND, 0600);
+    ::posix_spawn_file_actions_adddup2(&streams, STDOUT_FILENO, STDERR_FILENO);
+  }
   std::signal(SIGPIPE, SIG_DFL);
-  const int error = ::posix_spawnp(&pid_, command.front().c_str(), nullptr, nullptr, c_strings(command).data(),
+  const int error = ::posix_spawnp(&pid_, command.front().c_str(), &streams, nullptr, c_strings(command).data(),
                                    c_strings(environment).data());
   std::signal(SIGPIPE, SIG_IGN);
+  ::posix_spawn_file_actions_destroy(&streams);
   if (error != 0) throw std::system_error(error, std::generic_category(), "cannot start '" + command.front() + "'");
   witness_ = start_witness();
 }

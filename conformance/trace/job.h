@@ -68,11 +68,28 @@ struct Update {
   std::vector<Pass> passes;
   std::vector<Event> events;
   std::vector<size_t> sizes;  // of each parameter's part of a sketch
+  std::vector<std::string> names;  // of the parameters, under `vary`
   Sketch gradient;            // that the optimizer was given, with its last clipping undone; NaN where it is unknown
   double norm = 0;            // of all that it was given here
   bool is_sharded = false;
   std::vector<uint32_t> weights_before;  // a digest of each parameter, or 0
   std::vector<uint32_t> weights_after;
+};
+
+// The first few values of a module's output, for each row.
+struct Layer {
+  std::string name;
+  std::vector<std::vector<double>> rows;
+};
+
+// Under `vary`: one call of the model, which a backward pass has reached.
+struct Forward {
+  int step = 0;
+  std::vector<std::vector<double>> rows;  // for each, the marks by which it is known
+  double error = 0;                       // of those, relative
+  std::vector<Layer> layers;              // in the order in which they ended
+  bool is_16_bit = false;
+  bool draws = false;  // random numbers, before `backward`
 };
 
 struct Logged {
@@ -95,6 +112,7 @@ struct RankTrace {
   double last_time = 0;
   std::map<std::pair<int, int>, Update> updates;  // by step and optimizer
   std::vector<Logged> logs;
+  std::vector<Forward> forwards;
   int steps = 0;                       // in all, as far as is known
   std::vector<std::string> left_over;  // the lines of the passes after the last step
   bool is_waiting = false;             // to be ended, under --steps

@@ -18,22 +18,6 @@ constexpr double kExact = 1e-4;
 constexpr double kNoisy = 3e-2;
 constexpr size_t kMostUnknowns = 512;
 
-struct Fit {
-  Vector coefficients;
-  double residual = INFINITY;
-};
-
-Fit least_squares(const std::vector<Vector>& basis, const Vector& target) {
-  const Products products = products_of(basis, target);
-  const std::optional<Vector> best = products.best_weights();
-  if (!best || target.size() < (2 * basis.size()) + 2) return {};
-  Vector known = *best;
-  std::ranges::replace_if(known, [](double value) { return std::isnan(value); }, 0.0);
-  // Each unknown explains a share of any noise by chance.
-  const double freedom = 1 - (static_cast<double>(basis.size()) / static_cast<double>(target.size()));
-  return {*best, products.distance_to(known) / std::sqrt(products.observed_squared * freedom)};
-}
-
 // What the ranks' optimizers got, joined. It is NaN for a parameter on which they disagree.
 Vector joined_gradient(FittedStep& step) {
   const Update& first = *step.ranks.front();
@@ -94,21 +78,21 @@ void fit_factors(FittedStep& step, std::vector<Vector> passes, const Vector& las
   const size_t count = passes.size();
   Vector sum(target.size());
   for (const Vector& pass : passes) std::ranges::transform(sum, pass, sum.begin(), std::plus());
-  std::vector<Fit> fits{least_squares({sum}, target)};
+  std::vector<LinearFit> fits{least_squares({sum}, target)};
   if (step.ranks.front()->passes.front().is_gradient_16_bit && fits[0].residual > 2e-2) {
     for (const int digits : {8, 11}) {
-      const Fit fit = least_squares({sum_in_16_bits(step, passes, digits)}, target);
+      const LinearFit fit = least_squares({sum_in_16_bits(step, passes, digits)}, target);
       if (fit.residual < fits[0].residual / 3) step.lost_to_rounding = fits[0].residual;
     }
   }
   if (!last.empty()) passes.push_back(last);
-  fits.push_back(fits[0].residual > kExact && !last.empty() ? least_squares({sum, last}, target) : Fit{});
+  fits.push_back(fits[0].residual > kExact && !last.empty() ? least_squares({sum, last}, target) : LinearFit{});
   const bool is_open = std::min(fits[0].residual, fits[1].residual) > kExact && count <= kMostUnknowns;
-  fits.push_back(is_open ? least_squares(passes, target) : Fit{});
+  fits.push_back(is_open ? least_squares(passes, target) : LinearFit{});
 
-  const double least = std::ranges::min(fits, {}, &Fit::residual).residual;
+  const double least = std::ranges::min(fits, {}, &LinearFit::residual).residual;
   const auto fit =
-      std::ranges::find_if(fits, [&](const Fit& each) { return each.residual <= std::max(kExact, 3 * least); });
+      std::ranges::find_if(fits, [&](const LinearFit& each) { return each.residual <= std::max(kExact, 3 * least); });
   if (fit == fits.end() || !(fit->residual <= kNoisy) || step.lost_to_rounding > 0) {
     step.problem = "the gradient that the optimizer got is no weighted sum of the backward passes' gradients";
     return;
@@ -135,8 +119,11 @@ std::string why_unfit(const FittedStep& step) {
 }
 
 void fit_step(FittedStep& step, const FittedStep* before) {
+  const auto has_first_sizes = [&](const Update* rank) { return rank->sizes == step.ranks.front()->sizes; };
+  step.gradient.assign(step.ranks.front()->gradient.entries.size(), NAN);
+  if (std::ranges::all_of(step.ranks, has_first_sizes)) step.gradient = joined_gradient(step);
   if (step.problem = why_unfit(step); !step.is_fitted()) return;
-  const Vector joined = joined_gradient(step);
+  const Vector& joined = step.gradient;
   const auto known = [&](const auto& entries) {
     Vector kept;
     for (size_t i = 0; i < joined.size(); ++i) {

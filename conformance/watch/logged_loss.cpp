@@ -133,10 +133,7 @@ class Series {
   }
 
  private:
-  std::string name() const {
-    const Logged& log = *logs_.front();
-    return fmt::format("`{}` ({}{}{})", log.name, log.source, log.line.empty() ? "" : ", ", log.line);
-  }
+  std::string name() const { return name_of(*logs_.front()); }
 
   std::optional<Result> verdict(const Prediction& prediction, const std::vector<Point>& seen, std::vector<Point> right,
                                 int offset) const {
@@ -175,7 +172,9 @@ class Series {
   std::map<int, bool> empty_steps_;
 };
 
-// Those of the first rank that logs. A series with several values in a step is about micro-batches.
+}  // namespace
+
+// They are the first rank's that logs. A series with several values in a step is about micro-batches.
 std::vector<std::vector<const Logged*>> series_of(const Job& job) {
   static const std::regex kSomethingElse("val|test|micro|local|last|scaled|sum|rank|aux|best", std::regex::icase);
   const auto rank = std::ranges::find_if(job.ranks, [](const RankTrace* each) { return !each->logs.empty(); });
@@ -196,7 +195,9 @@ std::vector<std::vector<const Logged*>> series_of(const Job& job) {
   return all;
 }
 
-}  // namespace
+std::string name_of(const Logged& log) {
+  return fmt::format("`{}` ({}{}{})", log.name, log.source, log.line.empty() ? "" : ", ", log.line);
+}
 
 Result judge_logged_loss(Evidence& evidence) {
   if (evidence.main_term.empty())

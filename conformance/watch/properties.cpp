@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <set>
 
 #include "isoloss/conformance/diagnosis/catalogue.h"
@@ -80,6 +81,18 @@ Result failed(const std::string& kind, const std::string& message, const std::ve
   for (const std::string& id : faults)
     result.diagnosis->causes.push_back({id, fault_named(id).explanation, fault_named(id).fix});
   return result;
+}
+
+std::string numbers_in_words(std::vector<double> values) {
+  constexpr size_t kMostListed = 12;
+  const bool is_cut = values.size() > kMostListed;
+  if (std::ranges::max(values) - std::ranges::min(values) <= 1e-3 * std::abs(values.front()) && values.size() > 1)
+    return fmt::format("{:.{}g}", values.front(), values.front() >= 100 ? 7 : 4);
+  std::vector<std::string> words;
+  for (size_t i = 0; i < std::min(values.size(), kMostListed); ++i)
+    words.push_back(fmt::format("{:.{}g}", std::abs(values[i]) < 1e-4 ? 0 : values[i], values[i] >= 100 ? 7 : 4));
+  if (is_cut) words.emplace_back("so on");
+  return reports::listed(words);
 }
 
 std::string called_at(const std::string& line) { return line.empty() ? "" : " (backward at " + line + ")"; }

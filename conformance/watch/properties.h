@@ -55,5 +55,10 @@ reports::Result passed(size_t steps, const std::string& what_was_seen);
 reports::Result declined(const std::string& reason);
 reports::Result failed(const std::string& kind, const std::string& message, const std::vector<std::string>& faults);
 std::string called_at(const std::string& line);
+std::string numbers_in_words(std::vector<double> values);
+
+// The logs that may be a step's loss, by their source, name and line. Those with the most digits come first.
+std::vector<std::vector<const Logged*>> series_of(const Job& job);
+std::string name_of(const Logged& log);
 
 }  // namespace isoloss::conformance

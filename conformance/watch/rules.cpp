@@ -137,11 +137,6 @@ std::optional<double> holds(const Steps& steps, const Hypothesis& hypothesis, Sc
   return constant.value_or(1);
 }
 
-bool is_of_weights(const Weighting& weighting) {
-  const std::string_view fault = weighting.fault;
-  return weighting.reach != Reach::kLog && fault != "samples-repeated";
-}
-
 // With one micro-batch on each rank, the two means of means are one. A window that is too long holds an earlier one's
 // rest.
 std::vector<std::string> named_for(const Steps& steps, std::vector<std::string> faults) {
@@ -156,6 +151,11 @@ std::vector<std::string> named_for(const Steps& steps, std::vector<std::string> 
 }
 
 }  // namespace
+
+bool is_of_weights(const Weighting& weighting) {
+  const std::string_view fault = weighting.fault;
+  return weighting.reach != Reach::kLog && fault != "samples-repeated";
+}
 
 double TermStep::count() const { return sum_over(*this, &Share::count); }
 

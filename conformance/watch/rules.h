@@ -39,6 +39,8 @@ struct Hypothesis {
   std::function<std::vector<double>(const TermStep&)> weights;
 };
 
+bool is_of_weights(const Weighting& weighting);
+
 // The catalogue's weightings that `admits` accepts, alone and combined, the simplest first. The first is the right one.
 std::vector<Hypothesis> hypotheses(const Steps& steps, const std::function<bool(const Weighting&)>& admits,
                                    size_t most_faults, bool averages_means);

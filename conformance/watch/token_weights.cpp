@@ -15,11 +15,9 @@
 namespace isoloss::conformance {
 namespace {
 
-using reports::listed;
 using reports::Result;
 
 constexpr size_t kMostPoints = 400;
-constexpr size_t kMostListed = 12;
 
 enum class Reading : uint8_t { kChunks, kHeads, kLines };
 
@@ -48,9 +46,7 @@ std::string why_unreadable(const FittedStep& step) {
     }
   }
   if (has_loss && std::ranges::all_of(is_read, [](const auto& line) { return line.second.size() == 1; })) return "";
-  return "the loss is no cross-entropy, or it is compiled or fused so that its logits and labels do not show; `isoloss "
-         "check` "
-         "judges a loop on cases of its own";
+  return "the loss is no cross-entropy, or it is compiled or fused so that its logits and labels do not show; `isoloss vary` compares the script with itself under other splits";
 }
 
 // Chunks that weigh their tokens alike are one micro-batch.
@@ -186,17 +182,6 @@ std::vector<double> relative_weights(const TermStep& step) {
   return weights;
 }
 
-std::string in_words(std::vector<double> values) {
-  const bool is_cut = values.size() > kMostListed;
-  if (std::ranges::max(values) - std::ranges::min(values) <= 1e-3 * std::abs(values.front()) && values.size() > 1)
-    return fmt::format("{:.{}g}", values.front(), values.front() >= 100 ? 7 : 4);
-  std::vector<std::string> words;
-  for (size_t i = 0; i < std::min(values.size(), kMostListed); ++i)
-    words.push_back(fmt::format("{:.{}g}", std::abs(values[i]) < 1e-4 ? 0 : values[i], values[i] >= 100 ? 7 : 4));
-  if (is_cut) words.emplace_back("so on");
-  return listed(words);
-}
-
 Result wrong_weights(const Term& term, const std::vector<std::string>& faults) {
   const auto error_of = [](const TermStep& step) {
     double error = 0;
@@ -219,7 +204,7 @@ Result wrong_weights(const Term& term, const std::vector<std::string>& faults) {
       fmt::format("step {}: in {} with {} targets, a token's weight is {} times the right one{}", step.fit->step(),
                   reports::counted(counts.size(), "micro-batch", "micro-batches") +
                       (step.fit->ranks.size() > 1 ? fmt::format(" on {} ranks", step.fit->ranks.size()) : ""),
-                  in_words(counts), in_words(relative_weights(step)), called_at(step.shares.back().pass->line)),
+                  numbers_in_words(counts), numbers_in_words(relative_weights(step)), called_at(step.shares.back().pass->line)),
       faults);
   result.error = error_of(step);
   result.tolerance = step.tolerance;
@@ -274,7 +259,7 @@ Result verdict_on(Evidence& evidence, const std::vector<Term>& terms) {
     return declined(
         "the tokens' weights follow no rule that isoloss knows, as with class weights, advantages or a preference "
         "loss; "
-        "compare the run with itself under another split");
+        "`isoloss vary` compares the script with itself under other splits");
   }
   if (!main.ruling.is_right()) {
     Result result = wrong_weights(main, {});

@@ -28,8 +28,10 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Pass, line, losses, total, is_total_16_bit, i
                                    is_causal, gradient)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Event, name, after, factor, limit, is_scaled, knows_scale, changes,
                                                 line)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Update, step, optimizer, length, is_skipped, lr, passes, events, sizes, gradient,
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Update, step, optimizer, length, is_skipped, lr, passes, events, sizes, names, gradient,
                                    norm, is_sharded, weights_before, weights_after)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Layer, name, rows)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Forward, step, rows, error, layers, is_16_bit, draws)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Logged, step, source, name, line, value, resolution)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankTrace, script, rank, world_size, meeting, started, versions)
 
@@ -74,6 +76,8 @@ void add_message(Json message, RankTrace& trace) {
     }
   } else if (kind == "log") {
     trace.logs.push_back(message);
+  } else if (kind == "forward") {
+    trace.forwards.push_back(message);
   } else if (kind == "end") {
     message.at("steps").get_to(trace.steps);
     message.at("left_over").get_to(trace.left_over);

@@ -25,7 +25,7 @@ def main() -> int:
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [torch_libraries, libraries])),
     }
     command = [str(program), *sys.argv[1:]]
-    if "TORCHELASTIC_RUN_ID" in os.environ and sys.argv[1:2] != ["watch"]:
+    if "TORCHELASTIC_RUN_ID" in os.environ and sys.argv[1:2] not in (["watch"], ["vary"]):
         from isoloss.process import torchrun
 
         return torchrun.main(command, environment)

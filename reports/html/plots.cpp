@@ -25,8 +25,8 @@ struct Dot {
 // The range spans at least 1% either way of `middle`, so that rounding does not look like a fault.
 Json panel(const std::vector<Dot>& dots, double middle, const std::string& axis, bool marks_middle = true) {
   const auto is_finite = [](double value) { return std::abs(value) < 1e30; };
-  double low = middle - (0.01 * std::abs(middle)) - 1e-30;
-  double high = middle + (0.01 * std::abs(middle));
+  double low = middle - (0.01 * std::abs(middle));
+  double high = middle == 0 ? 1 : middle + (0.01 * std::abs(middle));
   int most = 2;
   for (const Dot& dot : dots) {
     most = std::max(most, dot.x);
@@ -65,6 +65,16 @@ Json step_panel(const Result& result) {
                is_log ? "each logged loss" : "each micro-batch's weight", !is_log);
 }
 
+void add_layer_panels(const Result& result, Json& panels) {
+  std::map<std::string, std::vector<Dot>> by_split;
+  for (const LayerPoint& point : result.layers) {
+    std::vector<Dot>& dots = by_split[point.split];
+    dots.push_back({static_cast<int>(dots.size()) + 1, 100 * point.difference, point.holds ? "pass" : "fail",
+                    fmt::format("{}: off by {:.3g}%", point.layer, 100 * point.difference)});
+  }
+  for (const auto& [split, dots] : by_split) panels.push_back(panel(dots, 0, "% off by layer, " + split));
+}
+
 Json loss_panels(const Group& variant) {
   Json panels;
   for (const bool by_ranks : {false, true}) {
@@ -83,6 +93,7 @@ Json loss_panels(const Group& variant) {
   }
   for (const Result* result : variant) {
     if (!result->points.empty()) panels.push_back(step_panel(*result));
+    add_layer_panels(*result, panels);
   }
   return panels;
 }

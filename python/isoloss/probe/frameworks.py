@@ -86,7 +86,7 @@ def _own_ops(module: Any) -> None:
         observe(module, name, functools.partial(observer, name))
 
 
-def _logged(source: str, _logger: Any, *arguments: Any, **keywords: Any) -> Observation:
+def logged(source: str, _logger: Any, *arguments: Any, **keywords: Any) -> Observation:
     """A logger's method that takes a dict of values first."""
     Process.logs.note_values(source, next(iter([*arguments, *keywords.values()]), None))
     yield from ()
@@ -111,11 +111,11 @@ def install() -> None:
     _method("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam", "init_unsharded_param", _gathered)
     after_import("deepspeed.runtime.engine", _deepspeed)
     after_import("isoloss.ops.cross_entropies", _own_ops)
-    _method("transformers.trainer", "Trainer", "log", functools.partial(_logged, "Trainer"))
-    _method("wandb.sdk.wandb_run", "Run", "log", functools.partial(_logged, "Weights & Biases"))
+    _method("transformers.trainer", "Trainer", "log", functools.partial(logged, "Trainer"))
+    _method("wandb.sdk.wandb_run", "Run", "log", functools.partial(logged, "Weights & Biases"))
     for module in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
         _method(module, "SummaryWriter", "add_scalar", _scalar)
-    lightning = functools.partial(_logged, "Lightning")
+    lightning = functools.partial(logged, "Lightning")
     for package in ("lightning.pytorch", "pytorch_lightning"):
         _method(
             f"{package}.trainer.connectors.logger_connector.logger_connector",

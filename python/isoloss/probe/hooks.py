@@ -19,7 +19,8 @@ from .guard import Observation, State, guarded, observe, observed, safely
 from .imports import after_import
 from .process import Process
 from .sketches import deepspeed_pieces, pieces_of
-from .trace_file import FOLDER, TraceFile
+from .trace_file import FOLDER, IS_VARIED, TraceFile
+from .vary import draws, harmless, loaders, samples
 
 
 def _listed(value: Any) -> list[Any]:
@@ -252,6 +253,8 @@ def _install() -> None:
     Process.reset()
     os.register_at_fork(after_in_child=_after_fork)
     atexit.register(Process.end)
+    if IS_VARIED:  # Its hooks must have restored the learning rate before ours read it.
+        harmless.install()
     observe(torch.autograd, "backward", _backward)
     _observe_functions()
     _observe_call(torch.nn.Embedding, _embedding)
@@ -278,6 +281,8 @@ def _install() -> None:
     _console("stderr")
     after_import("torch._dynamo.eval_frame", lambda module: [module.skip_code(code) for code in _never_compiled])
     frameworks.install()
+    for part in (draws, loaders, samples) if IS_VARIED else ():
+        part.install()
 
 
 def install() -> None:

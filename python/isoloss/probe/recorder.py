@@ -22,12 +22,12 @@ from torch import Tensor
 from .backward_pass import BackwardPass
 from .guard import State, users_line
 from .sketches import size_of
-from .trace_file import is_watched, number
+from .trace_file import IS_VARIED, is_watched, number
 from .update import Update
 
 _FIRST_STEPS = 21
 _ROUND_STEPS = {base * 10**power + after for base in (5, 10, 20) for power in range(1, 5) for after in (0, 1)}
-_SKETCH_ENTRIES = 4096
+_SKETCH_ENTRIES = 32768 if IS_VARIED else 4096
 _GLANCE_ENTRIES = 256
 _MOST_PASSES = 2048  # that are kept of one window
 _MOST_EVENTS = 4096  # likewise

@@ -18,6 +18,8 @@ _PRIME_STRIDE = 2_654_435_761
 
 # By a parameter of FSDP2: the gathered one that stands for it in the autograd graph.
 gathered: Any = WeakIdKeyDictionary()
+# Of parameters and modules, where they are known.
+names: Any = WeakIdKeyDictionary()
 
 
 @functools.lru_cache(4096)

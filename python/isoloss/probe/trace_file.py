@@ -14,6 +14,7 @@ import torch.distributed as dist
 from ..messages import pack
 
 FOLDER = os.environ.get("ISOLOSS_WATCH", "")
+IS_VARIED = "ISOLOSS_VARY_BATCH" in os.environ
 _FORMAT = "isoloss.trace/1"
 _START_FOLDER = os.getcwd()
 
@@ -47,6 +48,8 @@ class TraceFile:
 
     def write(self, kind: str, **fields: Any) -> None:
         if not is_watched():
+            if IS_VARIED:  # A trial run is of no use to anyone else.
+                os._exit(1)
             raise OSError("isoloss has ended")
         if not self._path:
             rank, size = (

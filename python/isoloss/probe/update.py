@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .backward_pass import BackwardPass
-from .sketches import Piece, leaves_for, size_of, weight_digests
+from .sketches import Piece, leaves_for, names, size_of, weight_digests
 from .trace_file import as_bytes, number
 
 
@@ -56,6 +56,7 @@ class Update:
         return {
             "passes": passes,
             "sizes": self.sizes,
+            "names": [names.get(each, "") for each in self.parameters] if len(names) else [],
             "gradient": self._joined((self._given.get(id(each)) for each in self.parameters), torch.nan),
             "norm": number(sum(float(each) ** 2 for each in self._norms) ** 0.5),
             "is_sharded": not self._holds_all,

@@ -1,0 +1,1 @@
+"""What the probe adds under `isoloss vary`. Unlike the rest, it changes the run, so that runs can be compared."""
