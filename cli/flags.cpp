@@ -137,6 +137,7 @@ void settle_paths(const std::set<std::string>& from_settings, Arguments& argumen
   const auto origin = [&](const char* flag) { return from_settings.contains(flag) ? project : ""; };
   arguments.folder = origin("subject");
   arguments.model = Move{origin("--model"), arguments.folder}.model(arguments.model);
+  arguments.data = Move{origin("--data"), arguments.folder}.subject(arguments.data);
   for (std::string& option : arguments.options) option = Move{origin("--option"), arguments.folder}.option(option);
 
   Outputs& outputs = arguments.outputs;
@@ -199,6 +200,10 @@ void add_check_flags(CLI::App& app, Arguments& arguments) {
   app.add_option_function<std::string>("--reduction", set_reduction,
                                        "Judge by this rule, whatever the subject declares")
       ->type_name("token-mean|batch-mean");
+  app.add_option("--objective", arguments.objective, "Compare the subject with its own unsplit run, whatever its loss")
+      ->check(CLI::IsMember({"own"}));
+  app.add_option("--data", arguments.data, "Your own samples and collator; implies --objective own")
+      ->type_name("FILE.py:FUNCTION");
   app.add_option("--model", arguments.model,
                  "Your own model: a Hugging Face class, hub id or folder, FILE.py:FUNCTION, or all")
       ->type_name("NAME");
@@ -223,14 +228,18 @@ void add_watch_flags(CLI::App& app, Arguments& arguments) {
 
 void add_vary_flags(CLI::App& app, Arguments& arguments) {
   WatchArguments& vary = arguments.watch;
-  app.footer("The command follows --, with the placeholders {batch}, {accum}, {world}, {total} and {out}, as in\n"
-             "`isoloss vary -- python train.py --batch-size {batch} --accum {accum}`.");
+  app.footer(
+      "The command follows --, with the placeholders {batch}, {accum}, {world}, {total} and {out}, as in\n"
+      "`isoloss vary -- python train.py --batch-size {batch} --accum {accum}`.");
   add_number<int>(app, "--total", 2, 256, [&](int total) { vary.total = total; }, "Samples in a step (default: 8)");
   add_number<int>(app, "--steps", 1, 20, [&](int steps) { vary.steps = steps; }, "Steps of each run (default: 2)");
-  add_number<int>(app, "--max-world", 1, 256, [&](int size) { arguments.settings.max_world = size; },
-                  "Largest value of {world} (default: 2)");
-  add_number<double>(app, "--timeout", 0.001, 1e6, [&](double limit) { vary.timeout = Seconds(limit); },
-                     "Time limit for one run (default: 1800, and 30 without any work)")->type_name("SECONDS");
+  add_number<int>(
+      app, "--max-world", 1, 256, [&](int size) { arguments.settings.max_world = size; },
+      "Largest value of {world} (default: 2)");
+  add_number<double>(
+      app, "--timeout", 0.001, 1e6, [&](double limit) { vary.timeout = Seconds(limit); },
+      "Time limit for one run (default: 1800, and 30 without any work)")
+      ->type_name("SECONDS");
   add_report_flags(app, arguments, "the runs' output (default: isoloss-out)");
 }
 

@@ -63,8 +63,9 @@ int run(int argc, char** argv, Arguments& arguments) {
   list.add_flag("-v,--verbose", arguments.verbose, "List each suite's properties too");
 
   // What follows `--` is the user's command, whatever flags or subcommands it seems to hold.
-  const auto dashes = argc > 1 && (arguments.command[1] == "watch" || arguments.command[1] == "vary") ? std::ranges::find(arguments.command, "--")
-                                                                  : arguments.command.end();
+  const auto dashes = argc > 1 && (arguments.command[1] == "watch" || arguments.command[1] == "vary")
+                          ? std::ranges::find(arguments.command, "--")
+                          : arguments.command.end();
   try {
     app.parse(static_cast<int>(dashes - arguments.command.begin()), argv);
 

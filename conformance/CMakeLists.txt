@@ -35,7 +35,7 @@ room(oracle exact_loss.cpp model_oracle.cpp oracle.cpp
 # Only this room includes Torch, which keeps the others quick to compile.
 isoloss_use_torch(isoloss_oracle PRIVATE)
 
-room(judge expectation.cpp judges.cpp loss_trial.cpp trial.cpp
+room(judge expectation.cpp judges.cpp loss_trial.cpp own_reference.cpp trial.cpp
   USES generate oracle
   LIBRARIES isoloss::reports fmt::fmt nlohmann_json::nlohmann_json)
 

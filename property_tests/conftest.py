@@ -1,14 +1,13 @@
 import dataclasses
 import json
 import os
-import shlex
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import jsonschema
 import pytest
+from warm_python import serving
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -76,18 +75,16 @@ class Run:
 
 
 @pytest.fixture(scope="session")
-def warm_isoloss():
+def warm_python():
+    with serving() as python:
+        yield python
+
+
+@pytest.fixture(scope="session")
+def warm_isoloss(warm_python):
     """The command, with workers that are forked from a process which has imported torch."""
-    script = ROOT / "property_tests/warm_python.py"
-    with tempfile.TemporaryDirectory() as folder:
-        address, python = Path(folder, "socket"), Path(folder, "python")
-        python.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, [sys.executable, script, address]))} "$@"\n')
-        python.chmod(0o700)
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen([sys.executable, script, "serve", address], **pipes) as server:
-            server.stdout.readline()
-            launch = "import sys, isoloss.__main__ as it; sys.executable = sys.argv.pop(1); sys.exit(it.main())"
-            yield [sys.executable, "-I", "-c", launch, python]
+    launch = "import sys, isoloss.__main__ as it; sys.executable = sys.argv.pop(1); sys.exit(it.main())"
+    return [sys.executable, "-I", "-c", launch, warm_python]
 
 
 @pytest.fixture
@@ -101,8 +98,8 @@ def isoloss(tmp_path, validate, request):
         file.unlink(missing_ok=True)
         if arguments[:1] in (("check",), ("check-loss",), ("bench",)) and "--json" not in arguments:
             arguments = (*arguments, "--json", file)
-        if arguments[:1] == ("watch",) and "--json" not in arguments:
-            arguments = ("watch", "--json", file, *arguments[1:])
+        if arguments[:1] in (("watch",), ("vary",)) and "--json" not in arguments:
+            arguments = (arguments[0], "--json", file, *arguments[1:])
         command = [*program, *map(str, arguments)]
         environment = os.environ | {name: str(value) for name, value in variables.items()}
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=3600)

@@ -36,7 +36,8 @@ std::string indented(const std::string& text, int width) {
 std::string property_line(const Result& result, const TextStyle& style) {
   std::string remark = result.verdict == Verdict::kPass && result.message.empty() ? counted(result.cases, "case")
                                                                                   : printable(result.message);
-  if (result.discarded > 0 && !is_of_a_command(result.property)) remark += fmt::format(", {} discarded", result.discarded);
+  if (result.discarded > 0 && !is_of_a_command(result.property))
+    remark += fmt::format(", {} discarded", result.discarded);
   return fmt::format("  {} {:<{}} {}\n", label(result.verdict, style), printable(result.property),
                      is_of_a_command(result.property) ? 21 : 36, remark);
 }

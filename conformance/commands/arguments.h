@@ -50,6 +50,8 @@ struct Arguments {
   std::string device = "cpu";
   std::vector<std::string> options;
   bool has_options_from_settings = false;
+  std::string objective;  // "own", or empty for the reference's
+  std::string data;
   std::string model;
   bool real_weights = false;
   bool trust_remote_code = false;

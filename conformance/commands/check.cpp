@@ -72,6 +72,12 @@ void validate(const Arguments& arguments) {
   if (arguments.is_sweep() && arguments.real_weights) {
     throw UsageError("--real-weights: give --model a hub id or a folder, not all");
   }
+  if ((arguments.objective == "own" || !arguments.data.empty()) &&
+      arguments.settings.reduction == conformance::Reduction::kBatchMean)
+    throw UsageError("--reduction batch-mean depends on the split, so it cannot go with --objective own or --data");
+  if (!arguments.data.empty() && !arguments.model.empty())
+    throw UsageError("--data: leave out --model, and let the function return its model's builder as a third value");
+  check_file_of(arguments.data, arguments.folder);
   for (const auto* names : {&arguments.subjects, &arguments.losses}) {
     for (const std::string& name : *names) check_file_of(name, arguments.folder);
   }

@@ -81,7 +81,8 @@ bool KnownFailuresFile::is_left_out(const KnownFailure& entry, const reports::Re
     });
   };
   if (!ran(entry.subject, &reports::Result::subject)) {
-    return entry.property.starts_with("kernel/") || reports::is_of_a_command(entry.property) || is_a_subject(entry.subject);
+    return entry.property.starts_with("kernel/") || reports::is_of_a_command(entry.property) ||
+           is_a_subject(entry.subject);
   }
   // One script may be both watched and varied.
   if (reports::is_of_a_command(entry.property) && !ran(entry.property, &reports::Result::property)) return true;

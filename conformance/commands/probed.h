@@ -23,7 +23,8 @@ class ProbedCommand {
 
   // In the arguments' folder. Throws UsageError if it cannot be started.
   conformance::UserCommand& start(const Arguments& arguments, const std::vector<std::string>& words,
-                                  std::map<std::string, std::string> variables = {}, const std::filesystem::path& log = {});
+                                  std::map<std::string, std::string> variables = {},
+                                  const std::filesystem::path& log = {});
 
   // Gives whether the traces have grown. After one that is damaged, the probe switches itself off.
   bool read();

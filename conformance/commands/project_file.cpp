@@ -96,7 +96,8 @@ std::optional<std::vector<Setting>> read_settings(const fs::path& file, const st
 
   std::vector<Setting> settings;
   if (table == nullptr) return settings;
-  if (!table->is_table()) throw reports::InputError(place_of(*table) + ": tool.isoloss." + command + " must be a table");
+  if (!table->is_table())
+    throw reports::InputError(place_of(*table) + ": tool.isoloss." + command + " must be a table");
   for (const auto& [key, node] : *table->as_table()) {
     if ((key == "watch" || key == "vary") && command.empty()) continue;
     if (key == "command" && !command.empty() && !node.is_array()) {

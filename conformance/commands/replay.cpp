@@ -81,6 +81,8 @@ reports::ExitStatus run_replay(const std::string& file, Arguments& arguments, bo
   if (!has_timeout && invocation.timeout > 0 && invocation.timeout <= 1e6)
     settings.timeout = conformance::Seconds(invocation.timeout);
   arguments.device = invocation.device;
+  arguments.objective = invocation.objective;
+  arguments.data = invocation.data;
   arguments.replayed_report = file;
   arguments.folder = invocation.folder;
   restore_options(invocation, arguments);

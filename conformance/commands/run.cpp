@@ -51,7 +51,9 @@ reports::Invocation invocation_of(const Arguments& arguments, const reports::Sec
                                  .device = arguments.device,
                                  .real_weights = arguments.real_weights,
                                  .timeout = arguments.settings.timeout.count(),
-                                 .folder = arguments.folder};
+                                 .folder = arguments.folder,
+                                 .objective = arguments.objective,
+                                 .data = arguments.data};
   for (const std::string& option : arguments.options) invocation.options.push_back(secrets.stored_option(option));
   if (arguments.has_options_from_settings) invocation.options_file = arguments.settings_file;
   return invocation;
@@ -68,6 +70,7 @@ ClaimedFiles files_of(const Arguments& arguments) {
     }
   }
   add(arguments.model, "the model");
+  add(arguments.data, "the file of --data");
   for (const Replayed& each : arguments.replayed) add(each.model, "the model");
   for (const auto& file : files_of_options(arguments)) files.add_input(file, "an input that an option names");
   for (const std::string& word : arguments.watch.command) {
@@ -98,7 +101,8 @@ reports::Secrets secrets_of(const Arguments& arguments) {
   std::error_code ignored;
   std::vector<std::string> shown = arguments.subjects;
   shown.insert(shown.end(), arguments.losses.begin(), arguments.losses.end());
-  shown.insert(shown.end(), {arguments.model, arguments.python, std::filesystem::current_path(ignored)});
+  shown.insert(shown.end(),
+               {arguments.model, arguments.data, arguments.python, std::filesystem::current_path(ignored)});
   // Tracebacks are full of the interpreter's path.
   for (const char* name : {"ISOLOSS_PYTHON", "ISOLOSS_PACKAGE", "VIRTUAL_ENV", "CONDA_PREFIX"}) {
     if (const char* path = std::getenv(name)) shown.emplace_back(path);

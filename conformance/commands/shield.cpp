@@ -23,10 +23,11 @@ std::string unshielded(const fs::path& scratch) {
   const fs::path cache = folder_in("XDG_CACHE_HOME", home / ".cache");
   std::string starts = "/proc/\n/sys/";
   for (const fs::path& folder :
-       {scratch, cache / "huggingface", cache / "torch", cache / "torch_extensions", home / ".triton", folder_in("HF_HUB_CACHE"),
-        folder_in("HF_DATASETS_CACHE"), folder_in("HF_HOME", cache / "huggingface") / "hub",
+       {scratch, cache / "huggingface", cache / "torch", cache / "torch_extensions", home / ".triton",
+        folder_in("HF_HUB_CACHE"), folder_in("HF_DATASETS_CACHE"), folder_in("HF_HOME", cache / "huggingface") / "hub",
         folder_in("HF_HOME", cache / "huggingface") / "datasets"}) {
-    if (std::error_code ignored; !folder.empty()) starts += "\n" + (fs::weakly_canonical(folder, ignored) / "").string();
+    if (std::error_code ignored; !folder.empty())
+      starts += "\n" + (fs::weakly_canonical(folder, ignored) / "").string();
   }
   return starts;
 }

@@ -73,8 +73,8 @@ bool may_have_twin(const std::string& name, const Arguments& arguments) {
   const auto suite_of = [](const conformance::Property* each) { return each->name.substr(0, each->name.find('/')); };
   const auto names_code = [](const std::string& option) { return option.find(".py") != std::string::npos; };
   return !is_function(name) && entry_named(catalogue(arguments), name).is_adapter &&
-         std::ranges::none_of(arguments.options, names_code) && arguments.model.empty() && arguments.device == "cpu" &&
-         std::getenv("ISOLOSS_CLUSTER") == nullptr && arguments.replayed.empty() &&
+         std::ranges::none_of(arguments.options, names_code) && arguments.model.empty() && arguments.data.empty() &&
+         arguments.device == "cpu" && std::getenv("ISOLOSS_CLUSTER") == nullptr && arguments.replayed.empty() &&
          std::thread::hardware_concurrency() > 1 && properties.size() > 8 &&
          suite_of(properties.front()) != suite_of(properties.back());
 }
@@ -142,9 +142,11 @@ std::vector<NamedSubject> find_subjects(Run& run, const std::optional<conformanc
   const std::vector<CatalogueEntry>& known = catalogue(arguments);
   for (const std::string& name : names) {
     if (!is_function(name)) entry_named(known, name);
-    if (name == kEngine && (models || !arguments.options.empty())) {
+    if (name == kEngine &&
+        (models || !arguments.options.empty() || arguments.objective == "own" || !arguments.data.empty())) {
       throw UsageError(
-          "the engine is C++ and takes neither --model nor --option; name another subject, such as hf-trainer");
+          "the engine is C++ and takes none of --model, --option, --objective and --data; name another subject, such "
+          "as hf-trainer");
     }
   }
 
@@ -158,8 +160,14 @@ std::vector<NamedSubject> find_subjects(Run& run, const std::optional<conformanc
         subject.variants.push_back(each.variant);
     }
     const std::vector<std::string> command = python_worker(name == kEngine ? "" : arguments.python, arguments.folder);
-    const conformance::LoadRequest request{name, arguments.device, arguments.settings.max_world, arguments.options,
-                                           models};
+    const conformance::LoadRequest request{name,
+                                           arguments.device,
+                                           arguments.settings.max_world,
+                                           arguments.options,
+                                           models,
+                                           false,
+                                           arguments.objective == "own",
+                                           arguments.data};
     subject.worker = std::make_unique<conformance::Worker>(command, request);
     if (may_have_twin(name, arguments)) subject.twin = std::make_unique<conformance::Worker>(command, request);
     if (is_function(name)) {

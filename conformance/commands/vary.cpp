@@ -79,7 +79,8 @@ class Vary {
     const std::string failure = follow(probed, command);
     command.end();
     if (command.interruption() != 0) {
-      throw conformance::Interrupted(fmt::format("interrupted by signal {} ({})", command.interruption(), ::strsignal(command.interruption())));
+      throw conformance::Interrupted(
+          fmt::format("interrupted by signal {} ({})", command.interruption(), ::strsignal(command.interruption())));
     }
     probed.read();
     std::error_code ignored;
@@ -108,10 +109,12 @@ class Vary {
         return std::ranges::any_of(job.ranks, [](const auto* rank) { return !rank->fault.empty(); });
       };
       if (probed.is_due_to_end() || std::ranges::any_of(probed.traces.jobs(), has_fault)) break;
-      if (const double now = turn % 10 == 0 ? conformance::work_of_descendants(::getpid()) : worked; std::abs(now - worked) > 0.5)
+      if (const double now = turn % 10 == 0 ? conformance::work_of_descendants(::getpid()) : worked;
+          std::abs(now - worked) > 0.5)
         worked = now, last_work = Clock::now();
       if (!options_.timeout && Clock::now() > last_work + kIdleTimeout)
-        return fmt::format("the command hung: it did no work for {:g} s (--timeout lets it wait longer)", kIdleTimeout.count());
+        return fmt::format("the command hung: it did no work for {:g} s (--timeout lets it wait longer)",
+                           kIdleTimeout.count());
       if (const Seconds limit = options_.timeout.value_or(kTimeout); Clock::now() > began + limit)
         return fmt::format("the command hung, or needs more than the {:g} s of --timeout", limit.count());
     }
@@ -120,12 +123,14 @@ class Vary {
 
   // What a script does after the steps that are compared is of no concern.
   std::string problem_of(const conformance::Job& job, const std::string& failure, const ProbedCommand& probed) const {
-    if (job.ranks.empty()) return (failure.empty() ? "the command ended" : failure) + ", and " + probed.what_was_missing();
+    if (job.ranks.empty())
+      return (failure.empty() ? "the command ended" : failure) + ", and " + probed.what_was_missing();
     for (const conformance::RankTrace* rank : job.ranks) {
       if (!rank->fault.empty()) return rank->fault;
     }
     const int steps = job.first().updates.empty() ? 0 : job.first().updates.rbegin()->first.first;
-    if (!failure.empty() && steps < options_.steps) return fmt::format("{} after {}", failure, reports::counted(steps, "step"));
+    if (!failure.empty() && steps < options_.steps)
+      return fmt::format("{} after {}", failure, reports::counted(steps, "step"));
     return steps > 0 ? "" : "the script called backward, but never stepped a torch.optim.Optimizer";
   }
 

@@ -50,7 +50,8 @@ class Watch {
     const std::vector<Job> jobs = probed_.traces.jobs();
     probed_.traces.seal();
     if (jobs.empty()) {
-      const std::string what = (failure.empty() ? "the command ended" : failure) + ", and " + probed_.what_was_missing();
+      const std::string what =
+          (failure.empty() ? "the command ended" : failure) + ", and " + probed_.what_was_missing();
       return run_.add({.name = script_among(options_.command), .versions = {{"isoloss", ISOLOSS_VERSION}}},
                       {{.property = conformance::kWatchRun, .message = what}}, "");
     }

@@ -11,7 +11,8 @@ namespace {
 std::vector<std::string> name_faults(const FailedTrial& failed) {
   const bool is_wrong_value = failed.judgement.aspect == Aspect::kLoss || failed.judgement.aspect == Aspect::kUpdate;
   // With the wrong labels, no case comes out right, and so no other hypothesis can be tested.
-  if (is_wrong_value && misaligns_labels(failed.trials)) return {"labels-misaligned"};
+  if (is_wrong_value && failed.trials.runner().own_reference() == nullptr && misaligns_labels(failed.trials))
+    return {"labels-misaligned"};
   std::vector<std::string> faults = weighting_faults(failed);
   bool are_independent = faults.empty();
   for (const auto& family : {step_hypotheses(), precision_hypotheses(), optimizer_hypotheses(), scaling_hypotheses(),

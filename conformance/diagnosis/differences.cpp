@@ -253,8 +253,10 @@ bool Differences::account_for(const Judgement& failure) const {
 }
 
 std::string Differences::message() const {
-  return fmt::format("the subject cannot be judged, since it differs from the reference when nothing is split. {}",
-                     fmt::join(sentences, " "));
+  return fmt::format(
+      "the subject cannot be judged, since it differs from the reference when nothing is split. {} Or leave it as it "
+      "is, and give --objective own to compare it with its own unsplit run.",
+      fmt::join(sentences, " "));
 }
 
 Differences find_differences(TrialCache& trials) try { return Probes(trials).run(); } catch (const OracleError&) {

@@ -36,7 +36,7 @@ std::optional<Fit> fit(const Products& products, double tolerance) {
 
 std::optional<Fit> fit_update(const FailedTrial& failed, size_t step) {
   if (overflows(failed.c(), failed.c().steps[step]) || (step > 0 && failed.c().momentum != 0)) return std::nullopt;
-  const Products& products = failed.trials.products(failed.trial, step);
+  const Products& products = failed.trials.parts(failed.trial, step).products;
   return fit(products, update_tolerance(failed.trial, step, std::sqrt(products.observed_squared)));
 }
 
@@ -81,6 +81,8 @@ std::optional<reports::Divisors> measure_divisors(const FailedTrial& failed) {
   const Aspect aspect = failed.judgement.aspect;
   const auto step = static_cast<size_t>(failed.judgement.step);
   if ((aspect != Aspect::kLoss && aspect != Aspect::kUpdate) || failed.c().evaluate) return std::nullopt;
+  // An objective of the subject's own may count otherwise when the tokens change.
+  if (aspect == Aspect::kLoss && failed.trials.runner().own_reference() != nullptr) return std::nullopt;
   std::vector<double> right = flattened(right_shares(failed.c(), failed.c().steps[step]));
   if (right.size() > kMostUnknowns) return std::nullopt;
   const std::optional<Fit> found =

@@ -1,11 +1,13 @@
 #include "isoloss/conformance/diagnosis/failed_trial.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <random>
 
 #include "isoloss/conformance/generate/draw.h"
 #include "isoloss/conformance/judge/judges.h"
+#include "isoloss/conformance/judge/own_reference.h"
 #include "isoloss/conformance/trace/weights.h"
 
 namespace isoloss::conformance {
@@ -29,6 +31,36 @@ Outcome outcome_in(const FailedTrial& failed, const Case& other) {
   }
 }
 
+// An objective of the subject's own may count anything. What it counts shows in the weights with which the
+// micro-batches' gradients add up to the unsplit one. Gives those gradients, each times its count.
+std::vector<Weights> measure_parts(OwnReference& own, const Trial& trial, size_t step, Parts& parts) {
+  constexpr size_t kMostRuns = 64;
+  const Expected& want = trial.expected[step];
+  if (parts.counts.size() > kMostRuns) throw OracleError("the case has too many micro-batches to run each alone");
+  std::vector<Weights> gradients;
+  for (const MicroBatch* batch : micro_batches(trial.c.steps[step])) {
+    Evaluation alone = own.evaluate_alone(trial.c, want.before, *batch);
+    parts.loss_sums[gradients.size()] = alone.loss;
+    gradients.push_back(std::move(alone.gradient));
+  }
+  const Products products = products_of(gradients, want.exact.gradient);
+  if (std::optional<std::vector<double>> shares = products.best_weights()) {
+    std::ranges::replace_if(*shares, [](double share) { return std::isnan(share); }, 0.0);
+    parts.add_up = products.distance_to(*shares) <= 4 * want.gradient_tolerance * norm(want.exact.gradient);
+    const double total = targets(trial.c.steps[step]) / std::reduce(shares->begin(), shares->end());
+    for (double& share : *shares) share *= total;
+    // Whole counts are exact, where measured ones are not.
+    const auto is_near = [](double measured, double count) { return std::abs(measured - count) <= 1e-3 * count; };
+    if (parts.add_up && std::isfinite(total) && !std::ranges::equal(*shares, parts.counts, is_near))
+      parts.counts = *shares;
+  }
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    gradients[i] = scaled(gradients[i], parts.counts[i]);
+    parts.loss_sums[i] *= parts.counts[i];
+  }
+  return gradients;
+}
+
 }  // namespace
 
 const Trial& TrialCache::run(const Case& c) {
@@ -36,18 +68,22 @@ const Trial& TrialCache::run(const Case& c) {
   return known != trials_.end() ? *known : trials_.emplace_back(runner_.run(c, RunMode::kHurried));
 }
 
-const Products& TrialCache::products(const Trial& trial, size_t step) {
+const Parts& TrialCache::parts(const Trial& trial, size_t step) {
   const auto known =
-      std::ranges::find_if(products_, [&](const Known& each) { return each.step == step && each.c == trial.c; });
-  if (known != products_.end()) return known->products;
-  std::vector<Weights> updates = single_gradients(runner_.oracle(), trial, step);
+      std::ranges::find_if(parts_, [&](const Known& each) { return each.step == step && each.c == trial.c; });
+  if (known != parts_.end()) return known->parts;
+  Parts parts{counts_in(trial.c, trial.c.steps[step]), flattened(trial.expected[step].exact.loss_sums)};
+  OwnReference* const own = runner_.own_reference();
+  std::vector<Weights> updates =
+      own != nullptr ? measure_parts(*own, trial, step, parts) : single_gradients(runner_.oracle(), trial, step);
   for (Weights& update : updates) update = scaled(update, -trial.expected[step].lr);
-  products_.push_back({trial.c, step, products_of(updates, observed_update(trial, step))});
-  return products_.back().products;
+  parts.products = products_of(updates, observed_update(trial, step));
+  parts_.push_back({trial.c, step, std::move(parts)});
+  return parts_.back().parts;
 }
 
 const Differences& TrialCache::differences() {
-  if (!differences_) differences_ = find_differences(*this);
+  if (!differences_) differences_ = runner_.own_reference() != nullptr ? Differences() : find_differences(*this);
   return *differences_;
 }
 

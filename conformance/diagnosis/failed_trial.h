@@ -11,6 +11,14 @@
 
 namespace isoloss::conformance {
 
+// A step's micro-batches, each taken alone. The lists go term after term.
+struct Parts {
+  std::vector<double> counts;
+  std::vector<double> loss_sums;
+  Products products;   // of their gradients, each times -lr, and rank 0's update
+  bool add_up = true;  // some weighting of them gives the unsplit step
+};
+
 // The further runs that diagnosis makes of one subject. Its failures mostly need the same ones.
 class TrialCache {
  public:
@@ -18,20 +26,19 @@ class TrialCache {
 
   TrialRunner& runner() { return runner_; }
   const Trial& run(const Case& c);
-  // Of the step's single gradients, each times -lr, and rank 0's update.
-  const Products& products(const Trial& trial, size_t step);
+  const Parts& parts(const Trial& trial, size_t step);
   const Differences& differences();
 
  private:
   struct Known {
     Case c;
     size_t step;
-    Products products;
+    Parts parts;
   };
 
   TrialRunner& runner_;
   std::list<Trial> trials_;
-  std::list<Known> products_;
+  std::list<Known> parts_;
   std::optional<Differences> differences_;
 };
 

@@ -102,6 +102,14 @@ double update_tolerance(const Trial& trial, size_t step, double size) {
          rounding_of(trial.c, trial.observed.ranks[0][step].weights);
 }
 
+std::vector<double> counts_in(const Case& c, const Step& step) {
+  std::vector<double> counts;
+  for (size_t term = 0; term < terms_of(c.objective).size(); ++term) {
+    for (const MicroBatch* batch : micro_batches(step)) counts.push_back(count_of(c, term, *batch));
+  }
+  return counts;
+}
+
 std::vector<double> flattened(const PerMicroBatch& values) {
   std::vector<double> flat;
   for (const std::vector<double>& term : values) flat.insert(flat.end(), term.begin(), term.end());

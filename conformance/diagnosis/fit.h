@@ -38,6 +38,9 @@ Weights observed_update(const Trial& trial, size_t step, size_t rank = 0);
 // How far an observed update may lie from a prediction of this size.
 double update_tolerance(const Trial& trial, size_t step, double size);
 
+// Of each term in each micro-batch, term after term.
+std::vector<double> counts_in(const Case& c, const Step& step);
+
 std::vector<double> flattened(const PerMicroBatch& values);
 
 }  // namespace isoloss::conformance

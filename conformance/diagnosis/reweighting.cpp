@@ -23,10 +23,11 @@ using Chain = std::vector<const Weighting*>;
 struct Evidence {
   const Trial* trial;
   size_t step;
+  std::vector<double> loss_sums;
   std::vector<Place> places;
 };
 
-Evidence evidence_of(const Trial& trial, size_t index) {
+Evidence evidence_of(const Trial& trial, size_t index, TrialCache& trials) {
   const Case& c = trial.c;
   const Step& step = c.steps[index];
   const std::vector<Term>& terms = terms_of(c.objective);
@@ -34,10 +35,13 @@ Evidence evidence_of(const Trial& trial, size_t index) {
   const int length = static_cast<int>(step.front().size());
   const auto first_labels =
       std::ranges::count_if(samples_in_order(step), [](const Sample& s) { return s.labels[0] != kNoTarget; });
-  Evidence evidence{&trial, index};
+  const bool is_own = trials.runner().own_reference() != nullptr;
+  Evidence evidence{&trial, index,
+                    is_own ? trials.parts(trial, index).loss_sums : flattened(trial.expected[index].exact.loss_sums)};
   for (size_t term = 0; term < terms.size(); ++term) {
     std::vector<double> counts;
     for (const MicroBatch* batch : micro_batches(step)) counts.push_back(count_of(c, term, *batch));
+    if (is_own) counts = trials.parts(trial, index).counts;
     double other_count = 0;
     for (const MicroBatch* batch : micro_batches(step)) other_count += count_of(c, terms.size() - 1 - term, *batch);
     double leading_count = 0;
@@ -82,13 +86,13 @@ bool predicts(const Chain& chain, const Evidence& evidence, Aspect aspect, Trial
   const Expected& want = trial.expected[evidence.step];
   std::vector<double> shares = shares_under(chain, evidence);
   if (aspect == Aspect::kLoss) {
-    const std::vector<double> sums = flattened(want.exact.loss_sums);
+    const std::vector<double>& sums = evidence.loss_sums;
     const double loss = std::inner_product(shares.begin(), shares.end(), sums.begin(), 0.0);
     const double growth = std::max(1.0, std::abs(loss) / std::max(1.0, std::abs(want.exact.loss)));
     return std::abs(trial.observed.ranks[0][evidence.step].loss.value_or(NAN) - loss) <=
            2 * growth * want.loss_tolerance;
   }
-  const Products& products = trials.products(trial, evidence.step);
+  const Products& products = trials.parts(trial, evidence.step).products;
   const double clip = std::min(1.0, trial.c.max_grad_norm.value_or(INFINITY) * want.lr / products.norm_of(shares));
   for (double& share : shares) share *= clip;
   return products.distance_to(shares) <= update_tolerance(trial, evidence.step, products.norm_of(shares));
@@ -182,7 +186,7 @@ std::vector<std::string> weighting_faults(const FailedTrial& failed) {
       !overflows(c, c.steps[step]) && (step == 0 || c.momentum == 0) && !judge_replicas(failed.trial).fails();
   if (aspect == Aspect::kUpdate && !shows_gradient) return {};
 
-  std::vector<Evidence> evidence{evidence_of(failed.trial, step)};
+  std::vector<Evidence> evidence{evidence_of(failed.trial, step, failed.trials)};
   const auto fits = [&](Aspect of, size_t from = 0) {
     return [&, of, from](const Chain& chain) {
       return std::all_of(evidence.begin() + static_cast<ptrdiff_t>(from), evidence.end(),
@@ -200,7 +204,7 @@ std::vector<std::string> weighting_faults(const FailedTrial& failed) {
   for (const Case& each : probes(failed)) {
     const Trial& trial = failed.run(each);
     if (!is_whole(trial) || (aspect == Aspect::kUpdate && judge_replicas(trial).fails())) return {};
-    evidence.push_back(evidence_of(trial, 0));
+    evidence.push_back(evidence_of(trial, 0, failed.trials));
   }
 
   const auto of_update = suspects([](const Weighting& weighting) { return weighting.reach != Reach::kLog; });

@@ -84,6 +84,16 @@ bool samples_leak(const FailedTrial& failed) {
 }
 
 bool batch_coupled(const FailedTrial& failed) {
+  // The update is made of the micro-batches' own gradients, and the unsplit one cannot be.
+  const auto is_coupled = [&](const Trial& trial) {
+    const Parts& parts = failed.trials.parts(trial, 0);
+    std::vector<double> shares = parts.products.best_weights().value_or(std::vector<double>(parts.counts.size()));
+    std::ranges::replace_if(shares, [](double share) { return std::isnan(share); }, 0.0);
+    return !parts.add_up &&
+           parts.products.distance_to(shares) <= update_tolerance(trial, 0, std::sqrt(parts.products.observed_squared));
+  };
+  if (failed.trials.runner().own_reference() != nullptr)
+    return !failed.trial.expected.empty() && !failed.trial.observed.ranks[0].empty() && is_coupled(failed.trial);
   return is_wrong_with_several_rows(failed) && couples_rows(failed.trials);
 }
 

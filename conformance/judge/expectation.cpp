@@ -72,6 +72,38 @@ std::optional<Expected> Expectation::next(const Step& step, const Weights& befor
   return want;
 }
 
+std::optional<Expected> expect_like(const Case& c, const Declaration& declaration, size_t step, const Weights& before,
+                                    const StepTrace& right, const StepTrace& again) {
+  Expected want{.exact = {.loss = right.loss.value_or(NAN)},
+                .update = plus(right.weights, before, -1),
+                .own_rates = right.numbers("lr")};
+  // Both runs round, and their weights part further with each step.
+  const auto growth = static_cast<double>(2 * (step + 1));
+  const double size = norm(want.update);
+  const double rounding = rounding_of(c, right.weights);
+  const double apart = distance(right.weights, again.weights);
+  const auto update =
+      tolerance(kGradientBands.at(static_cast<size_t>(c.dtype)), apart <= growth * rounding ? 0 : apart / growth, size);
+  const double loss_size = std::max(1.0, std::abs(want.exact.loss));
+  const double loss_noise = std::abs(again.loss.value_or(NAN) - want.exact.loss);
+  const double coarseness =
+      declaration.loss_resolution + (c.dtype == Dtype::kFp32 ? 0 : unit_rounding(c.dtype) * loss_size);
+  const auto loss = tolerance(kLossBand, loss_noise <= coarseness ? 0 : loss_noise / growth, loss_size);
+  if (!update || !loss) return std::nullopt;
+  want.loss_tolerance = (growth * *loss) + coarseness;
+  want.update_tolerance = growth * (*update + rounding);
+  want.gradient_tolerance = size > 0 ? want.update_tolerance / size : 0;
+  want.scale = right.numbers("scale").empty() ? 1 : right.numbers("scale").front();
+  // As if each micro-batch had the step's means.
+  for (size_t term = 0; term < terms_of(c.objective).size(); ++term) {
+    const std::vector<double> mean = right.numbers("term/" + terms_of(c.objective)[term].name);
+    std::vector<double>& sums = want.exact.loss_sums.emplace_back();
+    for (const MicroBatch* batch : micro_batches(c.steps[step]))
+      sums.push_back((mean.empty() ? want.exact.loss : mean.front()) * count_of(c, term, *batch));
+  }
+  return want;
+}
+
 double unit_rounding(Dtype dtype) { return kWeightRounding.at(static_cast<size_t>(dtype)); }
 
 double rounding_of(const Case& c, const Weights& weights) {

@@ -18,6 +18,7 @@ struct Expected {
   double update_tolerance = 0;    // on the L2 distance
   double gradient_tolerance = 0;  // relative
   double scale = 1;               // the fp16 factor after the step
+  std::vector<double> own_rates;  // of the subject's optimizers, where the subject is its own reference
 };
 
 // Follows a case step by step, with the state that a right optimizer, schedule and scaler would have.
@@ -40,6 +41,11 @@ class Expectation {
   Weights velocity_;
   double velocity_tolerance_ = 0;
 };
+
+// The step that a run took from these weights, as the answer for another run. `again` is the same step in another
+// order. Nothing if the two lie too far apart.
+std::optional<Expected> expect_like(const Case& c, const Declaration& declaration, size_t step, const Weights& before,
+                                    const StepTrace& right, const StepTrace& again);
 
 // The relative error of one rounding.
 double unit_rounding(Dtype dtype);

@@ -158,6 +158,11 @@ Judgement judge_update(const Trial& trial) {
                                     .error = distance(update, want.update),
                                     .tolerance = want.update_tolerance,
                                     .aspect = Aspect::kUpdate});
+    if (!judgement.fails() && !want.own_rates.empty() && !got.numbers("lr").empty()) {
+      const Judgement rate =
+          each_close("the learning rate", got, "lr", want.own_rates, 1e-6 * std::ranges::max(want.own_rates));
+      if (rate.fails()) return rate;
+    }
     if (!judgement.fails()) return judgement;
     judgement.message = describe_update(update, want);
     if (has_right_gradient(got, want)) judgement.message += ", though the optimizer was given the right gradient";

@@ -7,23 +7,12 @@
 #include <future>
 #include <optional>
 
+#include "isoloss/conformance/judge/own_reference.h"
 #include "isoloss/conformance/subject/interruption.h"
 #include "isoloss/conformance/trace/weights.h"
 
 namespace isoloss::conformance {
 namespace {
-
-// The one set of weights that the ranks hold after a step, if there is one.
-std::optional<Weights> weights_after(const Case& c, const Trace& observed, size_t step) {
-  Weights merged;
-  for (const std::vector<StepTrace>& rank : observed.ranks) {
-    if (step >= rank.size()) return std::nullopt;
-    const Weights& held = rank[step].weights;
-    merged.insert(held.begin(), held.end());
-    if (!(distance(held, merged) <= rounding_of(c, held))) return std::nullopt;
-  }
-  return merged;
-}
 
 // A stage reports only its own parameters, and perhaps no loss. Each rank is given the rest by the other stages of its
 // replica, so that judges need not know about stages.
@@ -61,6 +50,29 @@ std::optional<std::string> misfit(const Trace& observed, const Weights& initial)
 
 }  // namespace
 
+std::optional<Weights> weights_after(const Case& c, const Trace& observed, size_t step) {
+  Weights merged;
+  for (const std::vector<StepTrace>& rank : observed.ranks) {
+    if (step >= rank.size()) return std::nullopt;
+    const Weights& held = rank[step].weights;
+    merged.insert(held.begin(), held.end());
+    if (!(distance(held, merged) <= rounding_of(c, held))) return std::nullopt;
+  }
+  return merged;
+}
+
+void settle_trace(Trial& trial, const Declaration& declaration) {
+  const Case& c = trial.c;
+  Trace& observed = trial.observed;
+  const bool may_refuse = (c.pipeline && c.pipeline->is_probe()) || (has_empty_step(c) && !declaration.empty_step);
+  if (observed.status == Trace::Status::kFailed && observed.refused && may_refuse)
+    observed = {.status = Trace::Status::kUnsupported, .message = "every rank refused: " + observed.message};
+  if (observed.status != Trace::Status::kCompleted) return;
+  join_stages(c, observed);
+  if (const auto reason = trial.initial.empty() ? std::nullopt : misfit(observed, trial.initial))
+    observed = {.status = Trace::Status::kError, .message = *reason};
+}
+
 Trial run_trial(Subject& subject, Oracle& oracle, const Case& c, const RunOptions& options) try {
   throw_if_interrupted();
   Trial trial{.c = c, .initial = oracle.initial_weights(c)};
@@ -69,18 +81,8 @@ Trial run_trial(Subject& subject, Oracle& oracle, const Case& c, const RunOption
   auto first = std::async(std::launch::async,
                           [&, initial = trial.initial] { return expectation.next(c.steps.front(), initial); });
   trial.observed = subject.run(c, trial.initial, options);
-  const bool may_refuse =
-      (c.pipeline && c.pipeline->is_probe()) || (has_empty_step(c) && !subject.declaration().empty_step);
-  if (trial.observed.status == Trace::Status::kFailed && trial.observed.refused && may_refuse) {
-    trial.observed = {.status = Trace::Status::kUnsupported,
-                      .message = "every rank refused: " + trial.observed.message};
-  }
+  settle_trace(trial, subject.declaration());
   if (trial.observed.status != Trace::Status::kCompleted) return trial;
-  join_stages(c, trial.observed);
-  if (const auto reason = misfit(trial.observed, trial.initial)) {
-    trial.observed = {.status = Trace::Status::kError, .message = *reason};
-    return trial;
-  }
 
   std::optional<Weights> before = trial.initial;
   for (size_t step = 0; step < c.steps.size() && before; ++step) {
@@ -94,8 +96,17 @@ Trial run_trial(Subject& subject, Oracle& oracle, const Case& c, const RunOption
   return {.c = c, .observed = {.status = Trace::Status::kError, .message = error.what()}};
 }
 
+TrialRunner::TrialRunner(Subject& subject, Oracle& oracle, Declaration declaration, Seconds timeout)
+    : subject_(subject),
+      own_(declaration.is_own_reference ? std::make_shared<OwnReference>(subject, oracle, timeout) : nullptr),
+      oracle_(own_ ? *own_ : oracle),
+      declaration_(std::move(declaration)),
+      limit_(timeout) {}
+
 Trial TrialRunner::run(const Case& c, RunMode mode) {
-  Trial trial = limit_.apply(mode, [&](const RunOptions& options) { return run_trial(subject_, oracle_, c, options); });
+  Trial trial = limit_.apply(mode, [&](const RunOptions& options) {
+    return own_ ? own_->run_trial(c, options) : run_trial(subject_, oracle_, c, options);
+  });
   // Tensors of ever new shapes leave holes in glibc's heap that it does not reuse, so a long run would keep growing.
   if (mode != RunMode::kHurried) ::malloc_trim(0);
   return trial;

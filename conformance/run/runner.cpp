@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <future>
 #include <set>
@@ -63,9 +64,17 @@ Declaration with_limits(Declaration declaration, const Settings& settings) {
     declaration.custom_model = settings.model->name;
     declaration.one_step = settings.model->is_sampled;
   }
+  if (declaration.is_own_reference && declaration.features.erase(Feature::kScaleLoss) > 0)
+    declaration.lacks[name_of(Feature::kScaleLoss)] = "a micro-batch's share of the subject's own objective is unknown";
   declaration.reduction = settings.reduction.value_or(declaration.reduction);
   if (declaration.reduction == Reduction::kBatchMean) declaration.averages_means = false;  // Then that is no fault.
   return declaration;
+}
+
+// The others arrange tokens, counts or the case model.
+bool fits_any_samples(const std::string& property) {
+  constexpr std::array kParts{"/any-split", "/short-window", "/several-steps", "/replicas-agree", "state/"};
+  return std::ranges::any_of(kParts, [&](const char* part) { return property.find(part) != std::string::npos; });
 }
 
 // Whether the report's plot wants another case. It goes on after a wrong loss, to show how that varies with the split.
@@ -211,6 +220,8 @@ std::vector<reports::Result> check(Subject& subject, Oracle& oracle, const Setti
       pending.settle(Verdict::kUnsupported, "--model is judged in fp32, where a network's own noise hides no fault");
     } else if (const auto reason = property->scenario.lacks(declaration)) {
       pending.settle(Verdict::kUnsupported, *reason);
+    } else if (declaration.has_own_data && !fits_any_samples(property->name)) {
+      pending.settle(Verdict::kUnsupported, "the samples are those of --data");
     }
   }
 

@@ -1,9 +1,9 @@
-// Keeps a trial run of `isoloss vary` from harming the user's files. Every process of the run preloads this library, which
-// stands in for the C library's functions that change a file. A file that was there before is written as a copy, and is
-// never removed or renamed. Whatever the run makes is noted, so that it can be removed afterwards.
+// Keeps a trial run of `isoloss vary` from harming the user's files. Every process of the run preloads this library,
+// which stands in for the C library's functions that change a file. A file that was there before is written as a copy,
+// and is never removed or renamed. Whatever the run makes is noted, so that it can be removed afterwards.
 //
-// The copies and notes lie in the folder $ISOLOSS_SHIELD, under a hash of the path. $ISOLOSS_UNSHIELDED lists the starts of
-// paths that are left alone. This uses no C++ library, since the user's Python may bring a newer one.
+// The copies and notes lie in the folder $ISOLOSS_SHIELD, under a hash of the path. $ISOLOSS_UNSHIELDED lists the
+// starts of paths that are left alone. This uses no C++ library, since the user's Python may bring a newer one.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/sendfile.h>
@@ -71,7 +71,9 @@ class File {
   }
 
   mode_t mode() const { return mode_of(path_); }
-  bool is_users() const { return is_shielded_ && (S_ISREG(mode()) || S_ISDIR(mode()) || S_ISLNK(mode())) && !has("made"); }
+  bool is_users() const {
+    return is_shielded_ && (S_ISREG(mode()) || S_ISDIR(mode()) || S_ISLNK(mode())) && !has("made");
+  }
   bool has(const char* kind) const { return is_shielded_ && mode_of(entry(kind)) != 0; }
   Path entry(const char* kind) const { return spelt("%s/%016lx.%s", shield_, hash_, kind); }
   Path content() const { return has("copy") ? entry("copy") : path_; }
@@ -104,7 +106,8 @@ bool diverts(const File& file, int flags) {
   if (file.has("copy")) return true;
   if ((flags & O_CREAT) != 0) file.note_if_new();
   const bool writes = (flags & O_ACCMODE) != O_RDONLY || (flags & O_TRUNC) != 0;
-  if (!writes || !S_ISREG(file.mode()) || !file.is_users() || ((flags & O_EXCL) != 0 && !file.has("gone"))) return false;
+  if (!writes || !S_ISREG(file.mode()) || !file.is_users() || ((flags & O_EXCL) != 0 && !file.has("gone")))
+    return false;
   const Path part = spelt("%s-%d", file.entry("part").text, call(SYS_gettid));
   const int copy = call(SYS_openat, AT_FDCWD, part.text, O_CREAT | O_TRUNC | O_WRONLY | O_CLOEXEC, 0700);
   if ((flags & O_TRUNC) != 0 || file.has("gone") ? ::close(copy) == 0 : pour(file.content(), copy) == 0)
@@ -183,7 +186,9 @@ int shield_unlinkat(int folder, const char* name, int flags) {
 
 int shield_unlink(const char* name) { return shield_unlinkat(AT_FDCWD, name, 0); }
 int shield_rmdir(const char* name) { return shield_unlinkat(AT_FDCWD, name, AT_REMOVEDIR); }
-int shield_remove(const char* name) { return S_ISDIR(mode_of(spelt("%s", name))) ? shield_rmdir(name) : shield_unlink(name); }
+int shield_remove(const char* name) {
+  return S_ISDIR(mode_of(spelt("%s", name))) ? shield_rmdir(name) : shield_unlink(name);
+}
 
 int shield_mkdirat(int folder, const char* name, mode_t mode) {
   const File file(folder, name);

@@ -78,7 +78,8 @@ double work_of_descendants(pid_t pid) {
     clockid_t clock{};
     timespec used{};
     if (::clock_getcpuclockid(child, &clock) == 0) ::clock_gettime(clock, &used);
-    seconds += static_cast<double>(used.tv_sec) + (1e-9 * static_cast<double>(used.tv_nsec)) + work_of_descendants(child);
+    seconds +=
+        static_cast<double>(used.tv_sec) + (1e-9 * static_cast<double>(used.tv_nsec)) + work_of_descendants(child);
   }
   return seconds;
 }

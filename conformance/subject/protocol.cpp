@@ -60,6 +60,8 @@ Declaration decode_declaration(const Json& json) {
   read("lacks", declaration.lacks);
   read("fixes", declaration.fixes);
   read("is_adapter", declaration.is_adapter);
+  read("has_own_data", declaration.has_own_data);
+  declaration.is_own_reference = json.value("objective", Json()) == "own";
   if (declaration.dtypes.empty() || declaration.losses.empty() || declaration.schedules.empty())
     throw ProtocolError("a variant has no dtype, no loss or no schedule");
   for (const Objective& loss : declaration.losses) {
@@ -141,6 +143,8 @@ std::string load_request(const LoadRequest& load) {
               {"device", load.device},
               {"max_world", load.max_world.value_or(0)},
               {"options", load.options}};
+  if (load.is_own_reference) fields["objective"] = "own";
+  if (!load.data.empty()) fields["data"] = load.data;
   if (load.is_loss) fields["loss"] = true;
   if (load.models) {
     fields["models"] = {{"folder", load.models->folder},

@@ -61,6 +61,8 @@ struct LoadRequest {
   std::vector<std::string> options;  // KEY=VALUE
   std::optional<ModelSource> models;
   bool is_loss = false;  // a loss function, and no training loop
+  bool is_own_reference = false;
+  std::string data;  // FILE.py:FUNCTION
 };
 
 struct LoadReply {

@@ -71,6 +71,8 @@ struct Declaration {
   std::map<std::string, std::string> lacks;  // the subject's own reason for not offering a feature, dtype or loss
   std::map<std::string, std::string> fixes;  // by a fault's id: the remedy that is particular to this subject
   bool is_adapter = false;                   // isoloss wrote this declaration, and not the user
+  bool is_own_reference = false;
+  bool has_own_data = false;  // so a case's samples only stand for the user's
   // Set by the runner under --model.
   std::optional<std::string> custom_model;
   bool one_step = false;

@@ -41,7 +41,8 @@ void reap(pid_t pid) {
 
 }  // namespace
 
-UserCommand::UserCommand(const std::vector<std::string>& command, const std::map<std::string, std::string>& variables, const std::string& log) {
+UserCommand::UserCommand(const std::vector<std::string>& command, const std::map<std::string, std::string>& variables,
+                         const std::string& log) {
   std::vector<std::string> environment;
   for (const auto& [name, value] : variables) environment.push_back(fmt::format("{}={}", name, value));
   for (char** variable = environ; *variable != nullptr; ++variable) {

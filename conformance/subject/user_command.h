@@ -13,8 +13,10 @@ namespace isoloss::conformance {
 // directly if that was sent to the group, as Ctrl-C is, and through this process otherwise. It outlives this object.
 class UserCommand {
  public:
-  // With these variables set. With a `log`, it writes there and has no input. Throws std::system_error if it cannot be started.
-  UserCommand(const std::vector<std::string>& command, const std::map<std::string, std::string>& variables, const std::string& log);
+  // With these variables set. With a `log`, it writes there and has no input. Throws std::system_error if it cannot be
+  // started.
+  UserCommand(const std::vector<std::string>& command, const std::map<std::string, std::string>& variables,
+              const std::string& log);
   UserCommand(const UserCommand&) = delete;
   UserCommand& operator=(const UserCommand&) = delete;
   ~UserCommand();

@@ -19,6 +19,7 @@ struct Edge {
 };
 
 std::optional<std::string> lacks_empty_micro_batches(const Declaration& declaration) {
+  if (declaration.has_own_data) return "the samples are those of --data";
   if (declaration.reduction != Reduction::kTokenMean)
     return "an empty micro-batch has no mean, and the reduction is batch-mean";
   if (record_of(usual_objective(declaration)).needs_unbroken_samples)

@@ -67,10 +67,10 @@ struct Update {
   double lr = 0;
   std::vector<Pass> passes;
   std::vector<Event> events;
-  std::vector<size_t> sizes;  // of each parameter's part of a sketch
+  std::vector<size_t> sizes;       // of each parameter's part of a sketch
   std::vector<std::string> names;  // of the parameters, under `vary`
-  Sketch gradient;            // that the optimizer was given, with its last clipping undone; NaN where it is unknown
-  double norm = 0;            // of all that it was given here
+  Sketch gradient;  // that the optimizer was given, with its last clipping undone; NaN where it is unknown
+  double norm = 0;  // of all that it was given here
   bool is_sharded = false;
   std::vector<uint32_t> weights_before;  // a digest of each parameter, or 0
   std::vector<uint32_t> weights_after;

@@ -1,7 +1,8 @@
 // Why a split's gradient differs from the reference's.
 //
-// If only the weights of the micro-batches are wrong, the reference's gradient is a weighted sum of the split's own passes.
-// With one sample in each, that fit gives every sample's weight, and the catalogue's weightings are tried on it.
+// If only the weights of the micro-batches are wrong, the reference's gradient is a weighted sum of the split's own
+// passes. With one sample in each, that fit gives every sample's weight, and the catalogue's weightings are tried on
+// it.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -22,7 +23,8 @@ using Pairs = std::vector<StepPair>;
 Vector known(const StepPair& pair, const auto& entries) {
   Vector kept;
   for (size_t i = 0; i < pair.reference->gradient.size(); ++i) {
-    if (!std::isnan(pair.reference->gradient[i])) kept.push_back(entries.empty() || std::isnan(entries[i]) ? 0 : entries[i]);
+    if (!std::isnan(pair.reference->gradient[i]))
+      kept.push_back(entries.empty() || std::isnan(entries[i]) ? 0 : entries[i]);
   }
   return kept;
 }
@@ -55,7 +57,8 @@ Answer fit_weights(const StepPair& pair, double tolerance, TermStep& term) {
     for (size_t i = 0; i < pair.step->factors[rank].size(); ++i) {
       const double count = fit.coefficients[term.shares.size()] / pair.step->factors[rank][i];
       if (count < -tolerance) return Answer::kNo;
-      term.shares.push_back({static_cast<int>(rank), &pair.step->ranks[rank]->passes[i], {.mass = 1}, 1, count > tolerance ? count : 0});
+      term.shares.push_back(
+          {static_cast<int>(rank), &pair.step->ranks[rank]->passes[i], {.mass = 1}, 1, count > tolerance ? count : 0});
     }
   }
   return Answer::kYes;
@@ -68,15 +71,15 @@ bool predicts(size_t hypothesis, const TermStep& term, std::vector<std::string>&
   if (term.length() > 1 || faults.empty()) faults = each.faults;
   for (size_t i = 0; i < weights.size(); ++i) {
     const Share& share = term.shares[i];
-    if (share.count > 0 && !(std::abs((weights[i] * term.count() / share.weight()) - 1) <= term.tolerance)) return false;
+    if (share.count > 0 && !(std::abs((weights[i] * term.count() / share.weight()) - 1) <= term.tolerance))
+      return false;
   }
   return true;
 }
 
 Explanation name_weights(const Steps& terms, const Pairs& wrong) {
-  const auto shown = std::ranges::find_if(terms, [&](const TermStep& term) {
-    return std::ranges::count(wrong, term.fit, &StepPair::step) > 0;
-  });
+  const auto shown = std::ranges::find_if(
+      terms, [&](const TermStep& term) { return std::ranges::count(wrong, term.fit, &StepPair::step) > 0; });
   if (shown == terms.end()) return {};
   Vector weights;
   for (const Share& share : shown->shares) weights.push_back(share.weight());
@@ -118,8 +121,8 @@ double left_by_second_term(const Pairs& pairs) {
   return least;
 }
 
-// Whether some micro-batch's gradient is more than a weighted sum of its samples' own gradients. The reference's gradient
-// stands in for a term that depends on no sample.
+// Whether some micro-batch's gradient is more than a weighted sum of its samples' own gradients. The reference's
+// gradient stands in for a term that depends on no sample.
 bool changes_with_neighbours(const Pairs& pairs, double tolerance) {
   bool is_tested = false;
   for (const StepPair& basis : pairs) {
@@ -170,20 +173,26 @@ Explanation explain_gradients(const Comparison& comparison) {
     if (answer == Answer::kYes) terms.push_back(term);
     answers.insert(answer);
   }
-  if (Explanation weights = answers.contains(Answer::kNo) ? Explanation{} : name_weights(terms, wrong); weights.is_measured) {
-    const bool has_empty_mean = finite.size() < comparison.pairs.size() && std::ranges::count(weights.faults, "mean-of-means") > 0;
+  if (Explanation weights = answers.contains(Answer::kNo) ? Explanation{} : name_weights(terms, wrong);
+      weights.is_measured) {
+    const bool has_empty_mean =
+        finite.size() < comparison.pairs.size() && std::ranges::count(weights.faults, "mean-of-means") > 0;
     if (has_empty_mean) weights.faults.emplace_back("empty-batch-nan");
     return weights;
   }
   const double left = left_by_second_term(finite);
   if (left <= std::max(1e-2, tolerance))
-    return {{"aux-loss-scale"}, "one term of the loss changes with the number of micro-batches, and the rest does not", true};
+    return {{"aux-loss-scale"},
+            "one term of the loss changes with the number of micro-batches, and the rest does not",
+            true};
   for (const StepPair& pair : wrong) {
     if (const auto module = first_coupled_module(*pair.run, comparison.runs.front(), tolerance))
-      return {{"batch-coupled"}, "the first module whose output for a sample changes with its neighbours is " + *module};
+      return {{"batch-coupled"},
+              "the first module whose output for a sample changes with its neighbours is " + *module};
   }
   if (answers.contains(Answer::kNo) && left > 0.1 && changes_with_neighbours(finite, tolerance))
-    return {{"batch-coupled"}, "no module's output was seen to change with a sample's neighbours, so it is the loss that couples them"};
+    return {{"batch-coupled"},
+            "no module's output was seen to change with a sample's neighbours, so it is the loss that couples them"};
   return {};
 }
 

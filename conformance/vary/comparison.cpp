@@ -49,7 +49,8 @@ std::string settle_tolerance(Comparison& comparison) {
     has_gradient |= std::ranges::any_of(pair.reference->gradient, [](double entry) { return std::abs(entry) > 0; });
     const double noise = distance_of(pair, comparison.tolerance).whole;
     if (!(kMargin * noise <= kCeiling))
-      return fmt::format("two equal runs give gradients that differ by {:.2g}%, so it is not deterministic", 100 * noise);
+      return fmt::format("two equal runs give gradients that differ by {:.2g}%, so it is not deterministic",
+                         100 * noise);
     comparison.tolerance = std::max(comparison.tolerance, kMargin * noise);
   }
   return has_gradient ? "" : "the optimizer's gradient could not be read, or is 0";
@@ -78,8 +79,8 @@ Result judge_runs(Comparison& comparison) {
     }
     if (i > 1) std::ranges::copy(pairs, std::back_inserter(comparison.pairs)), compared.push_back(run.split.text());
   }
-  return error.value_or(passed(compared.size(), fmt::format("compared {} with {}", reports::listed(compared),
-                                                            runs.front().split.text())));
+  return error.value_or(passed(
+      compared.size(), fmt::format("compared {} with {}", reports::listed(compared), runs.front().split.text())));
 }
 
 Result judge_rates(Comparison& comparison) {
@@ -90,7 +91,8 @@ Result judge_rates(Comparison& comparison) {
   const auto wrong = std::ranges::find_if(comparison.pairs, differs);
   if (wrong == comparison.pairs.end()) return passed(comparison.pairs.size(), "the learning rate is the same");
   const auto advances = [](const FittedStep& step) {
-    return std::ranges::count_if(step.ranks.front()->events, [](const Event& each) { return each.name.starts_with("schedule"); });
+    return std::ranges::count_if(step.ranks.front()->events,
+                                 [](const Event& each) { return each.name.starts_with("schedule"); });
   };
   // A rate that is wrong from the start, with no schedule behind it, was scaled by hand.
   std::vector<std::string> faults;
@@ -98,11 +100,11 @@ Result judge_rates(Comparison& comparison) {
     faults = {wrong->run->split.world > 1 ? "schedule-per-rank" : "schedule-per-micro-batch"};
   const double rate = wrong->step->ranks.front()->lr;
   const double right = wrong->reference->ranks.front()->lr;
-  Result result = failed("schedule",
-                         fmt::format("under {}, step {} has the learning rate {:.6g}, and under {} it has {:.6g}",
-                                     wrong->run->split.text(), wrong->step->step(), rate,
-                                     comparison.runs.front().split.text(), right),
-                         faults);
+  Result result = failed(
+      "schedule",
+      fmt::format("under {}, step {} has the learning rate {:.6g}, and under {} it has {:.6g}",
+                  wrong->run->split.text(), wrong->step->step(), rate, comparison.runs.front().split.text(), right),
+      faults);
   if (right != 0) result.symptom->size = std::abs((rate / right) - 1);
   return result;
 }
@@ -122,7 +124,8 @@ std::vector<Result> judge_splits(Comparison& comparison) {
   std::vector<Result> results;
   for (const VaryProperty& property : kProperties) {
     const bool has_pairs = results.empty() || !comparison.pairs.empty();
-    Result& result = results.emplace_back(has_pairs ? property.judge(comparison) : declined("no split could be compared"));
+    Result& result =
+        results.emplace_back(has_pairs ? property.judge(comparison) : declined("no split could be compared"));
     result.property = property.name;
     // What held under some splits has not been shown for the others.
     if (result.verdict == Verdict::kPass && results.front().verdict != Verdict::kPass) {

@@ -32,7 +32,7 @@ struct StepPair {
 // The properties are judged in their order, and each may add to this.
 struct Comparison {
   std::vector<std::string> command;
-  std::vector<SplitRun> runs;  // the reference, the same again, and then the other splits
+  std::vector<SplitRun> runs;   // the reference, the same again, and then the other splits
   std::vector<StepPair> pairs;  // of those other splits
   double tolerance = 0;         // relative
   std::string doubt;            // why a difference without a known cause may be no fault

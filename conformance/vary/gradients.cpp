@@ -68,7 +68,8 @@ std::vector<reports::LayerPoint> layer_points(const Comparison& comparison) {
 
 // A small parameter can be wrong without moving the whole, so each is judged as well, with more room.
 Distance distance_of(const StepPair& pair, double tolerance) {
-  const bool is_finite = std::ranges::all_of(pair.step->ranks, [](const Update* rank) { return std::isfinite(rank->norm); });
+  const bool is_finite =
+      std::ranges::all_of(pair.step->ranks, [](const Update* rank) { return std::isfinite(rank->norm); });
   std::vector<double> apart;
   std::vector<double> sizes;
   double size = 0;
@@ -107,19 +108,22 @@ Result judge_split_gradients(Comparison& comparison) {
     const bool says_more = shown == nullptr || !std::isfinite(distance_of(*shown, comparison.tolerance).whole);
     if (!distance.holds && says_more) shown = &pair;
   }
-  result.message = fmt::format("the gradients differ by at most {:.1e}, where {:.1e} is allowed", result.error, comparison.tolerance);
+  result.message = fmt::format("the gradients differ by at most {:.1e}, where {:.1e} is allowed", result.error,
+                               comparison.tolerance);
   if (shown != nullptr) {
     const Distance distance = distance_of(*shown, comparison.tolerance);
     const Explanation explanation = explain_gradients(comparison);
-    const std::string how = std::isfinite(distance.whole)
-                                ? fmt::format("is {:.3g}% off that under {}{}", 100 * distance.whole,
-                                              comparison.runs.front().split.text(),
-                                              which_parameters(*shown->reference->ranks.front(), distance))
-                                : "is not finite";
-    const std::string what = fmt::format("under {}, the gradient of step {} {}{}", shown->run->split.text(),
-                                         shown->step->step(), how, called_at(shown->step->ranks.front()->passes.back().line));
+    const std::string how =
+        std::isfinite(distance.whole)
+            ? fmt::format("is {:.3g}% off that under {}{}", 100 * distance.whole, comparison.runs.front().split.text(),
+                          which_parameters(*shown->reference->ranks.front(), distance))
+            : "is not finite";
+    const std::string what =
+        fmt::format("under {}, the gradient of step {} {}{}", shown->run->split.text(), shown->step->step(), how,
+                    called_at(shown->step->ranks.front()->passes.back().line));
     if (explanation.is_measured || comparison.doubt.empty()) {
-      result = failed("gradient", what + (explanation.words.empty() ? "" : "; " + explanation.words), explanation.faults);
+      result =
+          failed("gradient", what + (explanation.words.empty() ? "" : "; " + explanation.words), explanation.faults);
       result.symptom->size = distance.whole;
       comparison.gradient_faults = explanation.faults;
     } else {

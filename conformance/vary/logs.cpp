@@ -1,5 +1,5 @@
-// Compares each series of logged numbers with the reference's. One that differs fails only if it is, in the reference, the
-// value that `backward` was called on, or a fixed multiple of that. So a running average never does.
+// Compares each series of logged numbers with the reference's. One that differs fails only if it is, in the reference,
+// the value that `backward` was called on, or a fixed multiple of that. So a running average never does.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -46,7 +46,8 @@ std::vector<Point> points_of(const Comparison& comparison, const Series& referen
       const Logged& log = *series.front();
       const Logged& right = *reference.front();
       if (std::tie(log.source, log.name, log.line) == std::tie(right.source, right.name, right.line) &&
-          is_for_each_step(series) && is_for_each_step(reference) && index < std::min(series.size(), reference.size())) {
+          is_for_each_step(series) && is_for_each_step(reference) &&
+          index < std::min(series.size(), reference.size())) {
         points.push_back({&pair, series[index], reference[index]});
       }
     }
@@ -79,8 +80,9 @@ class Judge {
     const auto explains = [&](bool is_first_rank, bool is_last, int by_accum, int by_world) {
       return std::ranges::all_of(points, [&](const Point& point) {
         const Split& split = point.pair->run->split;
-        return is(point, trained_loss(*point.pair->step, is_first_rank, is_last) / trained_loss(*point.pair->reference) *
-                             std::pow(split.accum, by_accum) * std::pow(split.world, by_world));
+        return is(point, trained_loss(*point.pair->step, is_first_rank, is_last) /
+                             trained_loss(*point.pair->reference) * std::pow(split.accum, by_accum) *
+                             std::pow(split.world, by_world));
       });
     };
     if (explains(false, false, 0, 0)) return comparison_.gradient_faults;
@@ -105,7 +107,8 @@ class Judge {
 
 Result judge_split_logs(Comparison& comparison) {
   const Judge judge(comparison);
-  Result result = declined("no number with `loss` in its name was logged once a step under every split, bar running averages");
+  Result result =
+      declined("no number with `loss` in its name was logged once a step under every split, bar running averages");
   std::set<const SplitRun*> all;
   for (const StepPair& pair : comparison.pairs) all.insert(pair.run);
   for (const Series& series : series_of(comparison.runs.front().job)) {
@@ -124,9 +127,9 @@ Result judge_split_logs(Comparison& comparison) {
     const std::vector<std::string> faults = points.empty() ? comparison.gradient_faults : judge.faults_of(points);
     if (faults.empty() && !comparison.doubt.empty()) return declined("it differs, but " + comparison.doubt);
     result = failed("loss",
-                    fmt::format("under {}, {} is {:.7g} at step {}, and under {} it is {:.7g}", first.pair->run->split.text(),
-                                name_of(*first.log), first.log->value, first.pair->step->step(),
-                                comparison.runs.front().split.text(), first.right->value),
+                    fmt::format("under {}, {} is {:.7g} at step {}, and under {} it is {:.7g}",
+                                first.pair->run->split.text(), name_of(*first.log), first.log->value,
+                                first.pair->step->step(), comparison.runs.front().split.text(), first.right->value),
                     faults);
     if (first.right->value != 0) result.symptom->size = std::abs((first.log->value / first.right->value) - 1);
     return result;

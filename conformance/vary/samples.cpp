@@ -60,7 +60,8 @@ std::string why_other_samples(const Job& job, const Job& reference, int step) {
   const size_t strange = count_missing(rows, due);
   if (have_same_tokens(rows, due) || (rows.size() == due.size() && missing + strange == 0)) return "";
   if (rows.size() != due.size())
-    return fmt::format("step {} has {} where the reference has {}", step, reports::counted(rows.size(), "row"), due.size());
+    return fmt::format("step {} has {} where the reference has {}", step, reports::counted(rows.size(), "row"),
+                       due.size());
   const Job first{{job.ranks.front()}};
   if (job.ranks.size() > reference.ranks.size() && count_missing(rows, rows_of(first, step)) == 0)
     return "all ranks get the same samples; give each its own share, as DistributedSampler does";

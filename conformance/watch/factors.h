@@ -13,7 +13,7 @@ namespace isoloss::conformance {
 // One step of one optimizer, on all ranks.
 struct FittedStep {
   std::vector<const Update*> ranks;
-  std::vector<double> gradient;  // that the ranks got, joined; NaN where it is unknown or they disagree
+  std::vector<double> gradient;              // that the ranks got, joined; NaN where it is unknown or they disagree
   std::string problem;                       // why there are no factors
   std::vector<std::vector<double>> factors;  // by rank and pass
   bool is_even = false;                      // all passes have one factor

@@ -46,7 +46,8 @@ std::string why_unreadable(const FittedStep& step) {
     }
   }
   if (has_loss && std::ranges::all_of(is_read, [](const auto& line) { return line.second.size() == 1; })) return "";
-  return "the loss is no cross-entropy, or it is compiled or fused so that its logits and labels do not show; `isoloss vary` compares the script with itself under other splits";
+  return "the loss is no cross-entropy, or it is compiled or fused so that its logits and labels do not show; `isoloss "
+         "vary` compares the script with itself under other splits";
 }
 
 // Chunks that weigh their tokens alike are one micro-batch.
@@ -204,7 +205,8 @@ Result wrong_weights(const Term& term, const std::vector<std::string>& faults) {
       fmt::format("step {}: in {} with {} targets, a token's weight is {} times the right one{}", step.fit->step(),
                   reports::counted(counts.size(), "micro-batch", "micro-batches") +
                       (step.fit->ranks.size() > 1 ? fmt::format(" on {} ranks", step.fit->ranks.size()) : ""),
-                  numbers_in_words(counts), numbers_in_words(relative_weights(step)), called_at(step.shares.back().pass->line)),
+                  numbers_in_words(counts), numbers_in_words(relative_weights(step)),
+                  called_at(step.shares.back().pass->line)),
       faults);
   result.error = error_of(step);
   result.tolerance = step.tolerance;

@@ -28,8 +28,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Pass, line, losses, total, is_total_16_bit, i
                                    is_causal, gradient)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Event, name, after, factor, limit, is_scaled, knows_scale, changes,
                                                 line)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Update, step, optimizer, length, is_skipped, lr, passes, events, sizes, names, gradient,
-                                   norm, is_sharded, weights_before, weights_after)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Update, step, optimizer, length, is_skipped, lr, passes, events, sizes, names,
+                                   gradient, norm, is_sharded, weights_before, weights_after)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Layer, name, rows)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Forward, step, rows, error, layers, is_16_bit, draws)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Logged, step, source, name, line, value, resolution)

@@ -1,5 +1,6 @@
 """One case, as a training loop on one rank sees it."""
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -10,8 +11,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from isoloss import outputs, weights
+from isoloss import outputs, own, weights
 from isoloss.declaration import Declaration
 from isoloss.errors import SetupError, Unsupported
 from isoloss.model import CaseModel, Config
@@ -43,6 +45,10 @@ class Case:
         self._case = request["case"]
         self._own_model = prepared.find(request["models"]) if request.get("models") and "task" not in request else None
         self._steps = self._own_model.translate(self._case["steps"]) if self._own_model else self._case["steps"]
+        self._data = own.data_of(request["data"]) if request.get("data") else None
+        self._steps = self._data.translate(self._steps) if self._data else self._steps
+        self.is_own_reference = declaration.objective == "own"
+        self.has_own_data = self._data is not None
         self._layers: int = self._case["model"]["layers"]
         self._declaration = declaration
         self._reported: list[dict[str, Any]] = []
@@ -72,12 +78,12 @@ class Case:
 
         model = self._case["model"]
         self.has_unused_parameters: bool = model["rare_parameter"] or (model["value_head"] and len(self.terms) == 1)
-        self.has_unused_parameters |= self._own_model is not None
+        self.has_unused_parameters |= self._own_model is not None or self.is_own_reference
         self._watches_outputs = model["returns"] != "logits" or self.objective == "two-heads"
         self._values: dict[str, list[float | str | None]] = {}
         self._texts: dict[str, str] = {}
         self.uniform_shapes: bool = self._case["uniform_shapes"]
-        samples = self.samples() if self.uniform_shapes else []
+        samples = self.samples() if self.uniform_shapes and not self._data else []
         self._widths = {key: max(len(each[key]) for each in samples) for key in (samples[0] if samples else ())}
 
         plan = self._case["pipeline"] or _ONE_STAGE | {"schedule": declaration.schedules[0]}
@@ -86,6 +92,10 @@ class Case:
 
     def model(self) -> nn.Module:
         """A new model with the case's initial weights."""
+        if self._data and self._data.model:
+            with torch.random.fork_rng([]):
+                torch.manual_seed(self._case["model"]["seed"])
+                return self._data.model().to(self.device)
         if self._own_model:
             if self._own_model.sample_size and self.max_grad_norm:
                 raise Unsupported("the model is too large to send its whole gradient, whose norm clipping needs")
@@ -122,7 +132,7 @@ class Case:
     def samples(self) -> list[Sample]:
         """The samples of all ranks, for a framework that splits them itself and gives micro-batch k to rank k mod W."""
         return [
-            {key: list(values) for key, values in sample.items()}
+            copy.deepcopy(sample) if self._data else {key: list(values) for key, values in sample.items()}
             for step in self._steps
             for turn in itertools.zip_longest(*step, fillvalue=[])
             for micro_batch in turn
@@ -139,10 +149,16 @@ class Case:
 
     def collate(self, samples: Sequence[Sample]) -> Batch:
         """Pads samples on the right and stacks them."""
-        batch = {}
+        batch: Batch = {}
+        if self._data and self._data.collate:
+            batch = self._data.collate(copy.deepcopy(list(samples)))
+            return tree_map_only(Tensor, lambda each: each.to(self.device), batch)  # type: ignore[no-any-return]
         for key in samples[0]:
             rows = [torch.as_tensor(sample[key]) for sample in samples]
-            width = self._widths[key] if self.uniform_shapes else max(map(len, rows))
+            if rows[0].dim() != 1:
+                batch[key] = torch.stack(rows).to(self.device)
+                continue
+            width = self._widths.get(key) or max(map(len, rows))
             padded = torch.stack(
                 [F.pad(row, (0, width - len(row)), value=-100 if key == "labels" else 0) for row in rows]
             )
@@ -164,6 +180,8 @@ class Case:
 
     def expect_inputs(self, model: nn.Module) -> None:
         """Stops the case with an `error` if a framework's loader feeds `model` other micro-batches than `windows()`."""
+        if self._data:
+            return
         due = iter([batch["input_ids"] for window in self.windows() for batch in window])
 
         def compare(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -199,7 +217,8 @@ class Case:
         self._values["scale"] = [_number(scale)]
         values = {name: [each for each in numbers if each is not None] for name, numbers in self._values.items()}
         sample_size = self._own_model.sample_size if self._own_model else None
-        held, gradient = weights.read(model, sample_size), weights.by_name(model, self._gradient, sample_size)
+        held = weights.read(model, sample_size, with_added=self.is_own_reference)
+        gradient = weights.by_name(model, self._gradient, sample_size)
         step = {"loss": _number(loss), "gradient": gradient, "weights": held, "values": values, "texts": self._texts}
         self._reported.append(step)
         self._values, self._texts, self._gradient = {}, {}, {}

@@ -36,6 +36,7 @@ class Declaration:
     default: bool = True
     focus: tuple[str, ...] = ()
     reduction: Literal["token-mean", "batch-mean"] = "token-mean"
+    objective: Literal["own"] | None = None
     model: Literal["plain", "hf"] = "plain"
     max_world: int | None = None
     loss_resolution: float = 0.0
@@ -62,6 +63,8 @@ class Declaration:
 
     def __post_init__(self) -> None:
         _require_choice("reduction", self.reduction, ("token-mean", "batch-mean"))
+        if self.objective is not None:
+            _require_choice("objective", self.objective, ("own",))
         _require_choice("padding", self.padding, ("any", "right"))
         _require_choice("model", self.model, ("plain", "hf"))
         for name in ("dtypes", "losses", "features", "schedules", "focus"):

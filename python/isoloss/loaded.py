@@ -15,6 +15,7 @@ class Subject:
     versions: dict[str, str]
     is_adapter: bool
     models: dict[str, Any] | None  # where the user's own models are, under --model
+    data: str = ""  # the function of --data
     device: str = "cpu"
     is_loss: bool = False  # `loop` is a loss function
     default_world: int | None = None

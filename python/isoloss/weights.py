@@ -56,13 +56,20 @@ def by_name(model: nn.Module, gradient: dict[int, Tensor], sample_size: int | No
     return {name: encode(gradient[id(each)], sample_size) for name, each in _held_by(model) if id(each) in gradient}
 
 
-def read(model: nn.Module, sample_size: int | None = None) -> dict[str, bytes]:
+def _added_to(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The trained parameters that are not the case's. A wrapper changes their names, but not their order."""
+    known = {id(parameter) for _, parameter in _held_by(model)}
+    added = ((name, each) for name, each in model.named_parameters() if each.requires_grad and id(each) not in known)
+    return ((f"added.{index}.{name.rpartition('.')[2]}", each) for index, (name, each) in enumerate(added))
+
+
+def read(model: nn.Module, sample_size: int | None = None, with_added: bool = False) -> dict[str, bytes]:
     """Gathers sharded parameters, so every rank must call it."""
     if not isinstance(model, nn.Module):
         raise SetupError(f"case.report: the model must be an nn.Module, but is a {type(model).__name__}")
     weights: dict[str, bytes] = {}
     with torch.no_grad():
-        for name, parameter in _held_by(model):
+        for name, parameter in (*_held_by(model), *(_added_to(model) if with_added else ())):
             if name not in weights:
                 weights[name] = encode(shards.whole(parameter), sample_size)
     if not weights:

@@ -13,8 +13,8 @@ from typing import Any
 import isoloss
 
 OTHER_DATA = (
-    "it gets only input_ids, attention_mask and labels, for a next-token loss; give a subclass that derives the rest "
-    "from those, or check its loss in a loop of your own"
+    "it gets only input_ids, attention_mask and labels, for a next-token loss; give it samples of your own with "
+    "--data FILE.py:FUNCTION"
 )
 
 _MISMATCHES = (LookupError, AttributeError, TypeError, ValueError)
@@ -33,7 +33,7 @@ def described(error: Exception, users_class: type) -> str:
 
 def _has_targets(arguments: tuple[Any, ...]) -> bool:
     batches = [each for each in arguments if isinstance(each, Mapping) and "labels" in each]
-    return all((batch["labels"][..., 1:] != -100).any() for batch in batches)
+    return all(batch["labels"].dim() != 2 or (batch["labels"][:, 1:] != -100).any() for batch in batches)
 
 
 def expect_first_step(owner: Any, method: str, users_class: type, remedy: Callable[[Exception], str]) -> None:

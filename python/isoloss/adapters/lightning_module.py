@@ -65,9 +65,9 @@ def users_module(case: isoloss.Case, model: nn.Module) -> Any:
         setattr(module, name, model)
     if not module.automatic_optimization:
         raise isoloss.SetupError("under manual optimization the module chooses its own steps; check it as a loop")
-    if {*module.parameters()} != {*model.parameters()}:
+    if {*module.parameters()} != {*model.parameters()} and not case.is_own_reference:
         raise isoloss.SetupError(
-            "the module has parameters beside the model's, so its right loss is unknown; give a subclass without them"
+            "the module has parameters beside the model's, so its right loss is unknown; give --objective own"
         )
     package = importlib.import_module(package_of(module_class))
     # Its own clipping would hide a gradient of the wrong size.

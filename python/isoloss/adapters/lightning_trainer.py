@@ -93,7 +93,7 @@ def ranks_on_each_node(case: isoloss.Case) -> int:
 def build(case: isoloss.Case, epochs: int) -> tuple[Any, Any]:
     model = case.model()
     module = users_module(case, model) if "module" in case.options else Module(case, model)
-    module.configure_optimizers = lambda: plain_sgd(case, model)
+    module.configure_optimizers = lambda: plain_sgd(case, module)
     pl = importlib.import_module(package_of(type(module)))
 
     # The ranks are already running, as under torchrun.
@@ -119,7 +119,7 @@ def build(case: isoloss.Case, epochs: int) -> tuple[Any, Any]:
             max_epochs=epochs,
             limit_val_batches=1.0 if case.evaluating else 0,
             use_distributed_sampler=case.evaluating,  # In training it would shuffle.
-            logger=Report(case, model, scaler),
+            logger=Report(case, module if case.is_own_reference else model, scaler),
             log_every_n_steps=1,
             default_root_dir=case.folder,
             enable_checkpointing=False,

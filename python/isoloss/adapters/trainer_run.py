@@ -72,6 +72,8 @@ def training_arguments(case: isoloss.Case, kind: Any, **more: Any) -> Any:
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # Releases before 5 leave the last case's here.
     if "train_sampling_strategy" in inspect.signature(kind).parameters:
         more["train_sampling_strategy"] = "sequential"
+    if case.has_own_data:
+        more["remove_unused_columns"] = False
     batch_size = case.micro_batch_size
     arguments = kind(
         output_dir=str(case.folder),
@@ -154,7 +156,8 @@ def run(case: isoloss.Case, build: Callable[[isoloss.Case], Any], factor_of: Fac
     if case.evaluating:
         case.report(trainer.evaluate(trainer.train_dataset)["eval_loss"], trainer.model_wrapped)
         return
-    expect_order(case, trainer)
+    if not case.has_own_data:
+        expect_order(case, trainer)
     trainer.add_callback(Report(case, trainer, factor_of))
     trainer.train()
     if case.resume_after:

@@ -67,6 +67,7 @@ def script_for(subject: Subject, request: dict[str, Any]) -> str:
     template = subject.loop.__module__.rpartition(".")[2] if subject.is_adapter else "loop"
     has_users_code = not subject.is_adapter or case.options.get("trainer") or case.options.get("module")
     try:
+        _require(not case.is_own_reference)
         _require(subject.device == "cpu" and failure["quantity"] in _QUANTITIES and request["case"]["master_weights"])
         script = _templates.get_template(f"{template}.jinja").render(
             subject=subject,

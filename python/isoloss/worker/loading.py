@@ -28,7 +28,7 @@ def description(subject: Subject) -> dict[str, Any]:
     private = ("options", "configure", "notes")
     variants = [
         {key: value for key, value in vars(each).items() if key not in private}
-        | {"default_world": subject.default_world, "is_adapter": subject.is_adapter}
+        | {"default_world": subject.default_world, "is_adapter": subject.is_adapter, "has_own_data": bool(subject.data)}
         for each in subject.variants.values()
     ]
     notes = dict.fromkeys(note for each in subject.variants.values() for note in each.notes)
@@ -168,7 +168,10 @@ def _import(request: dict[str, Any]) -> Subject:
     if options and adapter and not any(each.configure for each in declarations):
         raise UsageError(f"--option: {name} takes none")
     configured = (_configured(each, options) for each in declarations)
-    variants = {each.variant: each for each in configured if each is not None}
+    from isoloss import own
+
+    is_own, data = request.get("objective") == "own", request.get("data", "")
+    variants = {each.variant: own.declared(each, is_own, data) for each in configured if each is not None}
     if not variants:
         raise UsageError(f"--option: no variant of {name} fits these options")
 
@@ -182,7 +185,14 @@ def _import(request: dict[str, Any]) -> Subject:
     versions = _versions(packages) | ({} if adapter or ":" in name else _plugin_version(name))
     entry_point = _plugins()[name].value if ":" not in name and name in _plugins() else None
     return Subject(
-        name, entry_point, loop, variants, versions, is_adapter=adapter is not None, models=request.get("models")
+        name,
+        entry_point,
+        loop,
+        variants,
+        versions,
+        is_adapter=adapter is not None,
+        models=request.get("models"),
+        data=data,
     )
 
 

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from isoloss import repro, weights
+from isoloss import own, repro, weights
 from isoloss.case import Case
 from isoloss.errors import SetupError, Unsupported
 from isoloss.loaded import Subject
@@ -89,11 +89,21 @@ def _steps(subject: Subject, request: dict[str, Any], rank: int, folder: Path, d
     if subject.is_loss:
         return functools.partial(losses.run, subject.loop, request, rank, device)
     case = Case(
-        request | {"models": subject.models}, subject.variants[request["variant"]], rank, folder / "case", device
+        request | {"models": subject.models, "data": subject.data},
+        subject.variants[request["variant"]],
+        rank,
+        folder / "case",
+        device,
     )
 
     def run() -> Any:
-        with register_optimizer_step_pre_hook(note_gradient):
+        with register_optimizer_step_pre_hook(note_gradient), contextlib.ExitStack() as stack:
+            if case.is_own_reference:
+                stack.enter_context(own.without_dropout())
+            # An adapter brings plain SGD, and a case with momentum is about the subject's own optimizer.
+            if case.is_own_reference and not subject.is_adapter and not case.momentum:
+                note_rate = lambda rate: case._values.setdefault("lr", []).append(rate)  # noqa: E731
+                stack.enter_context(own.plain_steps(case.lr if case.lr_decay == 1 else None, note_rate))
             subject.loop(case)
         return case._reported
 
