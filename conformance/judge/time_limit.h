@@ -30,7 +30,7 @@ class TimeLimit {
     const auto start = std::chrono::steady_clock::now();
     auto trial = run(RunOptions{full_, mode == RunMode::kFresh});
     const Seconds taken = std::chrono::steady_clock::now() - start;
-    if (trial.observed.status == Trace::Status::kCompleted) slowest_ = std::max(slowest_, taken);
+    if (trial.observed.status != Trace::Status::kHung) slowest_ = std::max(slowest_, taken);
     if (trial.observed.status == Trace::Status::kHung && taken >= full_) ++timeouts_;
     return trial;
   }

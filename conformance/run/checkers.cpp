@@ -53,6 +53,8 @@ const Trial& TrainingChecker::measuring_trial(const Property& property, int inde
 }
 
 std::string TrainingChecker::script(const Trial& trial, const Judgement& judgement) {
+  // A script is tried before it is kept, which would cost another time-out.
+  if (limit().is_exhausted()) return "";
   return runner_.subject().script(trial.c, facts_of(trial, judgement, limit().full())).value_or("");
 }
 

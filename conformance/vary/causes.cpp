@@ -66,7 +66,7 @@ Answer fit_weights(const StepPair& pair, double tolerance, TermStep& term) {
 
 // Share::weight is then a pass's weight over its weight in the reference.
 bool predicts(size_t hypothesis, const TermStep& term, std::vector<std::string>& faults) {
-  const Hypothesis each = hypotheses({term}, is_of_weights, 2, false).at(hypothesis);
+  const WeightHypothesis each = hypotheses({term}, is_of_weights, 2, false).at(hypothesis);
   const Vector weights = each.weights(term);
   if (term.length() > 1 || faults.empty()) faults = each.faults;
   for (size_t i = 0; i < weights.size(); ++i) {

@@ -43,7 +43,7 @@ double sum_of(const Share& share, int form) {
   return whole > 0.6 * share.loss.own_sum && whole < 1.9 * share.loss.own_sum ? whole : NAN;
 }
 
-void add_predictions(const Steps& steps, const Hypothesis& hypothesis, std::vector<Prediction>& all) {
+void add_predictions(const Steps& steps, const WeightHypothesis& hypothesis, std::vector<Prediction>& all) {
   std::vector<Prediction> forms(3, {hypothesis.faults});
   for (const TermStep& step : steps) {
     const std::vector<double> weights = hypothesis.weights(step);
@@ -69,8 +69,8 @@ std::vector<Prediction> predictions(const Evidence& evidence) {
   add_predictions(steps, {{}, over_targets}, all);
   const auto is_of_log = [](const Weighting& weighting) { return weighting.reach != Reach::kUpdate; };
   // A sum that the log was not divided for comes before the world size, which may be the same number.
-  std::vector<Hypothesis> known = hypotheses(steps, is_of_log, 3, evidence.reduction == "batch-mean");
-  sort_stably(known, [](const Hypothesis& each) {
+  std::vector<WeightHypothesis> known = hypotheses(steps, is_of_log, 3, evidence.reduction == "batch-mean");
+  sort_stably(known, [](const WeightHypothesis& each) {
     return (2 * each.faults.size()) + std::ranges::count(each.faults, "world-factor");
   });
   const auto as_trained = [](const TermStep& step) {
@@ -81,7 +81,7 @@ std::vector<Prediction> predictions(const Evidence& evidence) {
   const Ruling& ruling = evidence.ruling;
   if (ruling.is_right() || !ruling.faults.empty())
     known.insert(known.begin() + 1, {{ruling.faults, as_trained}, ruling.hypothesis});
-  for (const Hypothesis& hypothesis : known) add_predictions(steps, hypothesis, all);
+  for (const WeightHypothesis& hypothesis : known) add_predictions(steps, hypothesis, all);
   return all;
 }
 

@@ -51,8 +51,8 @@ const Weighting& weighting_named(std::string_view fault) {
   return *std::ranges::find_if(all_weightings(), [&](const Weighting& each) { return fault == each.fault; });
 }
 
-Hypothesis composed(std::vector<std::string> faults, const std::vector<const Weighting*>& parts, int accumulation_steps,
-                    const Count& count = &Share::count) {
+WeightHypothesis composed(std::vector<std::string> faults, const std::vector<const Weighting*>& parts,
+                          int accumulation_steps, const Count& count = &Share::count) {
   return {std::move(faults), [=](const TermStep& step) {
             Vector weights;
             for (Place& place : places_of(step, accumulation_steps, count)) {
@@ -63,8 +63,8 @@ Hypothesis composed(std::vector<std::string> faults, const std::vector<const Wei
           }};
 }
 
-Hypothesis each_weighs(const std::function<double(const TermStep&, const Share&)>& weight,
-                       std::vector<std::string> faults = {}) {
+WeightHypothesis each_weighs(const std::function<double(const TermStep&, const Share&)>& weight,
+                             std::vector<std::string> faults = {}) {
   return {std::move(faults), [=](const TermStep& step) {
             Vector weights;
             for (const Share& share : step.shares) weights.push_back(weight(step, share));
@@ -78,10 +78,10 @@ double rounded_count(double count, int digits) {
 }
 
 // Wrong counts, which the cases of `check` meet in other forms.
-std::vector<Hypothesis> miscounts() {
+std::vector<WeightHypothesis> miscounts() {
   const Count positions = [](const Share& share) { return share.loss.positions; };
   const Count with_first = [](const Share& share) { return share.count + share.loss.rows; };
-  std::vector<Hypothesis> all{composed({"ignored-in-mean"}, {}, 1, positions)};
+  std::vector<WeightHypothesis> all{composed({"ignored-in-mean"}, {}, 1, positions)};
   for (const std::string fault : {"mean-of-means", "mean-of-rank-means"}) {
     all.push_back(composed({fault, "ignored-in-mean"}, {&weighting_named(fault)}, 1, positions));
     all.push_back(composed({fault, "count-before-shift"}, {&weighting_named(fault)}, 1, with_first));
@@ -124,7 +124,8 @@ enum class Scale : uint8_t { kOne, kConstant, kFree };
 
 // Gives the constant if the hypothesis holds on every step. A right rule gets twice the room of a fault, so that noise
 // cannot turn one into the other.
-std::optional<double> holds(const Steps& steps, const Hypothesis& hypothesis, Scale wanted, bool allows_clipping) {
+std::optional<double> holds(const Steps& steps, const WeightHypothesis& hypothesis, Scale wanted,
+                            bool allows_clipping) {
   std::optional<double> constant = wanted == Scale::kOne ? std::optional(1.0) : std::nullopt;
   for (const TermStep& step : steps) {
     const double tolerance = (hypothesis.faults.empty() ? 2 : 1) * step.tolerance;
@@ -161,8 +162,8 @@ double TermStep::count() const { return sum_over(*this, &Share::count); }
 
 int TermStep::length() const { return static_cast<int>(std::ranges::count(shares, 0, &Share::rank)); }
 
-std::vector<Hypothesis> hypotheses(const Steps& steps, const std::function<bool(const Weighting&)>& admits,
-                                   size_t most_faults, bool averages_means) {
+std::vector<WeightHypothesis> hypotheses(const Steps& steps, const std::function<bool(const Weighting&)>& admits,
+                                         size_t most_faults, bool averages_means) {
   std::vector<std::vector<const Weighting*>> combinations{{}};
   for (size_t done = 0; done < combinations.size() && combinations[done].size() < most_faults; ++done) {
     for (const Weighting& next : all_weightings()) {
@@ -174,7 +175,7 @@ std::vector<Hypothesis> hypotheses(const Steps& steps, const std::function<bool(
       combinations.push_back(parts);
     }
   }
-  std::vector<Hypothesis> all;
+  std::vector<WeightHypothesis> all;
   for (std::vector<const Weighting*>& parts : combinations) {
     std::vector<std::string> faults;
     for (const Weighting* part : parts) faults.emplace_back(part->fault);
@@ -186,13 +187,13 @@ std::vector<Hypothesis> hypotheses(const Steps& steps, const std::function<bool(
 }
 
 Ruling rule_of(const Steps& steps, Role role, const std::string& reduction) {
-  std::vector<Hypothesis> wrong = hypotheses(steps, is_of_weights, 2, reduction == "batch-mean");
-  const Hypothesis mean = wrong.front();
+  std::vector<WeightHypothesis> wrong = hypotheses(steps, is_of_weights, 2, reduction == "batch-mean");
+  const WeightHypothesis mean = wrong.front();
   wrong.erase(wrong.begin());
   const size_t catalogued = wrong.size();
-  for (Hypothesis& each : miscounts()) wrong.push_back({named_for(steps, each.faults), each.weights});
-  const Hypothesis sum = each_weighs([](const TermStep&, const Share&) { return 1; });
-  const Hypothesis by_rows = each_weighs([](const TermStep& step, const Share&) {
+  for (WeightHypothesis& each : miscounts()) wrong.push_back({named_for(steps, each.faults), each.weights});
+  const WeightHypothesis sum = each_weighs([](const TermStep&, const Share&) { return 1; });
+  const WeightHypothesis by_rows = each_weighs([](const TermStep& step, const Share&) {
     return 1 / sum_over(step, [](const Share& share) { return share.loss.rows; });
   });
   const bool is_plain = reduction == "sum" || reduction == "constant";
@@ -200,7 +201,7 @@ Ruling rule_of(const Steps& steps, Role role, const std::string& reduction) {
 
   Ruling ruling;
   bool allows_clipping = false;
-  const auto follows = [&](const Hypothesis& hypothesis, Scale scale, const std::string& rule = "") {
+  const auto follows = [&](const WeightHypothesis& hypothesis, Scale scale, const std::string& rule = "") {
     const std::optional<double> constant = holds(steps, hypothesis, scale, allows_clipping);
     const bool is_unseen =
         allows_clipping && std::ranges::all_of(steps, [](const TermStep& step) { return step.fit->may_be_clipped; });
@@ -209,7 +210,7 @@ Ruling rule_of(const Steps& steps, Role role, const std::string& reduction) {
   };
   const auto has_fault = [&](Scale scale, size_t count) {
     return std::any_of(wrong.data(), wrong.data() + count,
-                       [&](const Hypothesis& each) { return follows(each, scale); });
+                       [&](const WeightHypothesis& each) { return follows(each, scale); });
   };
   for (const bool second_try : {false, true}) {
     allows_clipping = second_try;

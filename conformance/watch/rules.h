@@ -34,7 +34,7 @@ struct TermStep {
 using Steps = std::vector<TermStep>;
 
 // A way to weight a step's micro-batches, and the faults that it would be.
-struct Hypothesis {
+struct WeightHypothesis {
   std::vector<std::string> faults;
   std::function<std::vector<double>(const TermStep&)> weights;
 };
@@ -42,15 +42,15 @@ struct Hypothesis {
 bool is_of_weights(const Weighting& weighting);
 
 // The catalogue's weightings that `admits` accepts, alone and combined, the simplest first. The first is the right one.
-std::vector<Hypothesis> hypotheses(const Steps& steps, const std::function<bool(const Weighting&)>& admits,
-                                   size_t most_faults, bool averages_means);
+std::vector<WeightHypothesis> hypotheses(const Steps& steps, const std::function<bool(const Weighting&)>& admits,
+                                         size_t most_faults, bool averages_means);
 
 struct Ruling {
   std::string rule;                 // a right one that the weights follow, as --reduction names it
   std::vector<std::string> faults;  // or else the faults that explain them; or neither
   double scale = 1;                 // a constant beside the rule
   bool is_size_unseen = false;      // the script clipped every step in its own way
-  Hypothesis hypothesis;
+  WeightHypothesis hypothesis;
 
   bool is_right() const { return !rule.empty(); }
 };
