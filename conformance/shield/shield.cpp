@@ -67,15 +67,19 @@ class File {
       path_ = spelt("%s/%s", parent.text[1] == '\0' ? "" : parent.text, slash + 1);
     }
     is_shielded_ = !is_left_alone(path_.text);
-    for (const char* letter = path_.text; *letter != '\0'; ++letter) hash_ = (hash_ ^ *letter) * 0x100000001b3;
   }
 
   mode_t mode() const { return mode_of(path_); }
   bool is_users() const {
-    return is_shielded_ && (S_ISREG(mode()) || S_ISDIR(mode()) || S_ISLNK(mode())) && !has("made");
+    return is_shielded_ && (S_ISREG(mode()) || S_ISDIR(mode()) || S_ISLNK(mode())) && !is_made();
   }
   bool has(const char* kind) const { return is_shielded_ && mode_of(entry(kind)) != 0; }
-  Path entry(const char* kind) const { return spelt("%s/%016lx.%s", shield_, hash_, kind); }
+  // For the path's first so many letters.
+  Path entry(const char* kind, size_t length = PATH_MAX) const {
+    uint64_t hash = 0xcbf29ce484222325;
+    for (size_t i = 0; i < length && path_.text[i] != '\0'; ++i) hash = (hash ^ path_.text[i]) * 0x100000001b3;
+    return spelt("%s/%016lx.%s", shield_, hash, kind);
+  }
   Path content() const { return has("copy") ? entry("copy") : path_; }
 
   int note(const char* kind) const { return call(SYS_symlinkat, path_.text, AT_FDCWD, entry(kind).text), 0; }
@@ -85,10 +89,16 @@ class File {
   }
 
  private:
+  bool is_made() const {
+    for (size_t end = 1; path_.text[end] != '\0'; ++end) {
+      if (path_.text[end] == '/' && mode_of(entry("moved", end)) != 0) return true;
+    }
+    return has("made");
+  }
+
   const char* shield_ = std::getenv("ISOLOSS_SHIELD");
   Path path_;
   bool is_shielded_ = false;
-  uint64_t hash_ = 0xcbf29ce484222325;
 };
 
 // Closes `to`.

@@ -105,7 +105,6 @@ Result judge_rates(Comparison& comparison) {
       fmt::format("under {}, step {} has the learning rate {:.6g}, and under {} it has {:.6g}",
                   wrong->run->split.text(), wrong->step->step(), rate, comparison.runs.front().split.text(), right),
       faults);
-  if (right != 0) result.symptom->size = std::abs((rate / right) - 1);
   return result;
 }
 

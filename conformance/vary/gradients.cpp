@@ -124,7 +124,6 @@ Result judge_split_gradients(Comparison& comparison) {
     if (explanation.is_measured || comparison.doubt.empty()) {
       result =
           failed("gradient", what + (explanation.words.empty() ? "" : "; " + explanation.words), explanation.faults);
-      result.symptom->size = distance.whole;
       comparison.gradient_faults = explanation.faults;
     } else {
       result = {.message = fmt::format("{}; but {}", what, comparison.doubt)};

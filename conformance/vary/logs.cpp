@@ -132,7 +132,6 @@ Result judge_split_logs(Comparison& comparison) {
                                 first.pair->run->split.text(), name_of(*first.log), first.log->value,
                                 first.pair->step->step(), comparison.runs.front().split.text(), first.right->value),
                     faults);
-    if (first.right->value != 0) result.symptom->size = std::abs((first.log->value / first.right->value) - 1);
     return result;
   }
   return result;

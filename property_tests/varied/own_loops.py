@@ -34,7 +34,7 @@ def run(case, loss=plain, count=lambda batch: kept(batch).sum(), optimizer=torch
     model = nn.parallel.DistributedDataParallel(model or case.model())
     optimizer = optimizer(model.parameters(), lr=1e-3 * (case.world_size if fault == "rate" else 1))
     for window in case.windows():
-        total, logged = everywhere(sum(map(count, window))) / case.world_size, 0
+        total, logged = everywhere(sum(map(count, window))).clamp(min=1e-3) / case.world_size, 0
         for batch in window:
             share = loss(model, batch) / (count(batch) * len(window) if fault == "mean" else total)
             (share * (len(window) if fault == "large" else 1)).backward()

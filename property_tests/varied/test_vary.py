@@ -66,7 +66,7 @@ def test_a_finding_is_plotted_and_can_be_known(isoloss, script, warm_python, tmp
         "batch 2 x accum 4",
     }
     assert (tmp_path / "r.html").read_text().count("<svg") == 2
-    assert (tmp_path / "known").read_text().split()[-3:] == ["train.py", "vary/gradient", "not-divided"]
+    assert (tmp_path / "known").read_text().endswith("train.py vary/gradient not-divided kind=gradient\n")
 
 
 @pytest.mark.parametrize(

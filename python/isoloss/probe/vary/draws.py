@@ -52,7 +52,7 @@ def _generators() -> list[tuple[Callable[..., Any], ...]]:
 
 def random_state() -> bytes:
     states = [read() for read, _, _ in _generators()]
-    states += torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    states += torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     return pickle.dumps([each.tolist() if isinstance(each, Tensor) else each for each in states])
 
 
@@ -80,7 +80,7 @@ def for_rows(indices: Sequence[object]) -> Iterator[None]:
 
 
 def _uniform(shape: torch.Size, caller: Any) -> Tensor | None:
-    """A collator's row gets numbers of its own. Elsewhere each line of code has one stream, dealt out as batches are."""
+    """A collator's row gets numbers of its own. Elsewhere each line has one stream, dealt out as batches are."""
 
     def draw(count: int, generator: torch.Generator) -> Tensor:
         return _rand(count, generator=generator, dtype=torch.float64, device="cpu").clamp(1e-12, 1 - 1e-7)
@@ -98,7 +98,7 @@ def _uniform(shape: torch.Size, caller: Any) -> Tensor | None:
 
 
 def _whole_numbers(uniform: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
-    bounds = [each for each in arguments if not (hasattr(each, "__len__") and getattr(each, "ndim", 1))]
+    bounds = [each for each in arguments if not (hasattr(each, "__len__") and getattr(each, "ndim", True))]
     low, high = map(int, [0, *bounds, *(keywords[name] for name in ("low", "high") if name in keywords)][-2:])
     return low + (uniform * (high - low)).floor()
 

@@ -104,7 +104,7 @@ def _call(module: Any, *arguments: Any, **keywords: Any) -> Observation:
     _note_output(module, output)
     for each in _tensors(output) if forward else ():
         if each.grad_fn is not None:
-            each.grad_fn.metadata[_KEY] = forward
+            each.grad_fn.metadata[_KEY] = forward  # type: ignore[index]
 
 
 def _backward(tensors: Any, *_: Any, **__: Any) -> Observation:
