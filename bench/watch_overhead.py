@@ -1,4 +1,4 @@
-"""What `isoloss watch` costs a training run:    .venv/bin/python bench/watch_overhead.py VOCABULARY [STEPS]
+"""What `isoloss watch` costs a training run:    .venv/bin/python bench/watch_overhead.py VOCABULARY WIDTH
 
 A watched and an unwatched copy of a script take their steps in turn, so a change in the machine's speed meets both.
 """
@@ -10,18 +10,18 @@ import sys
 import time
 from pathlib import Path
 
-ACCUMULATION, ROWS, LENGTH, WIDTH, LAYERS = 2, 2, 64, 128, 4
+STEPS, ACCUMULATION, ROWS, LENGTH, LAYERS = 500, 2, 2, 32, 4
 
 
-def train(vocabulary: int, steps: int) -> None:
+def train(vocabulary: int, width: int) -> None:
     import torch
     import transformers
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
     sizes = {
-        "hidden_size": WIDTH,
-        "intermediate_size": 4 * WIDTH,
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
         "num_hidden_layers": LAYERS,
         "num_attention_heads": 4,
     }
@@ -29,7 +29,7 @@ def train(vocabulary: int, steps: int) -> None:
     model = transformers.AutoModelForCausalLM.from_config(config)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     seconds = 0.0
-    for _ in range(steps):
+    for _ in range(STEPS):
         input("turn\n")
         began, logged = time.perf_counter(), 0.0
         for tokens in torch.randint(vocabulary, (ACCUMULATION, ROWS, LENGTH)):
@@ -44,12 +44,12 @@ def train(vocabulary: int, steps: int) -> None:
     print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
 
 
-def compare(vocabulary: int, steps: int) -> None:
-    script = [sys.executable, __file__, "--train", str(vocabulary), str(steps)]
+def compare(vocabulary: int, width: int) -> None:
+    script = [sys.executable, __file__, "--train", str(vocabulary), str(width)]
     commands = script, [str(Path(sys.executable).with_name("isoloss")), "watch", "--", *script]
     runs = [subprocess.Popen(each, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for each in commands]
     last_lines = ["", ""]
-    for step in range(steps + 1):
+    for step in range(STEPS + 1):
         for index, run in enumerate(runs):
             assert run.stdin is not None
             assert run.stdout is not None
@@ -60,7 +60,7 @@ def compare(vocabulary: int, steps: int) -> None:
         run.communicate()
         if run.returncode:
             sys.exit(f"a run has ended with status {run.returncode}")
-    print(f"vocabulary {vocabulary}, {steps} steps")
+    print(f"vocabulary {vocabulary}, width {width}, {STEPS} steps")
     for name, alone, watched in zip(("seconds", "peak MiB"), *map(json.loads, last_lines), strict=True):
         print(f"  {name:8}  alone {alone:7.1f}  watched {watched:7.1f}  {watched / alone - 1:+.1%}")
 
@@ -69,4 +69,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "--train":
         train(*map(int, sys.argv[2:]))
     else:
-        compare(int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 500)
+        compare(*map(int, sys.argv[1:]))
