@@ -37,7 +37,8 @@ std::string which_parameters(const Update& reference, const Distance& distance) 
   for (size_t i = 0; i < distance.differs.size(); ++i) {
     if (distance.differs[i]) names.push_back("`" + name_of(reference, i) + "`");
   }
-  const auto agree = std::ranges::count_if(distance.parameters, [](double each) { return each < 1e-4; });
+  // One that has no gradient in either run says nothing.
+  const auto agree = std::ranges::count_if(distance.parameters, [](double each) { return each > 0 && each < 1e-4; });
   if (names.empty() || agree == 0 || 4 * names.size() > 3 * distance.differs.size()) return "";
   const size_t count = names.size();
   if (count > kMostNamed) names.resize(kMostNamed), names.push_back(reports::counted(count - kMostNamed, "other"));
