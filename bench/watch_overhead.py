@@ -13,6 +13,22 @@ from pathlib import Path
 STEPS, ACCUMULATION, ROWS, LENGTH, LAYERS = 500, 2, 2, 32, 4
 
 
+def time_the_probe() -> list[float]:
+    """The seconds that its hooks have taken so far. Two processes differ in speed by more than that."""
+    seconds = [0.0]
+    if guard := sys.modules.get("_isoloss.probe.guard"):
+        safely = guard.safely
+
+        def timed(*arguments: object, **keywords: object) -> object:
+            began = time.perf_counter()
+            result = safely(*arguments, **keywords)
+            seconds[0] += time.perf_counter() - began
+            return result
+
+        vars(guard)["safely"] = timed
+    return seconds
+
+
 def train(vocabulary: int, width: int) -> None:
     import torch
     import transformers
@@ -28,7 +44,7 @@ def train(vocabulary: int, width: int) -> None:
     config = transformers.AutoConfig.for_model("llama", vocab_size=vocabulary, tie_word_embeddings=True, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    seconds = 0.0
+    seconds, in_probe = 0.0, time_the_probe()
     for _ in range(STEPS):
         input("turn\n")
         began, logged = time.perf_counter(), 0.0
@@ -41,7 +57,7 @@ def train(vocabulary: int, width: int) -> None:
         optimizer.zero_grad()
         print(f"loss {logged:.4f}")
         seconds += time.perf_counter() - began
-    print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
+    print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, *in_probe]))
 
 
 def compare(vocabulary: int, width: int) -> None:
@@ -61,8 +77,10 @@ def compare(vocabulary: int, width: int) -> None:
         if run.returncode:
             sys.exit(f"a run has ended with status {run.returncode}")
     print(f"vocabulary {vocabulary}, width {width}, {STEPS} steps")
-    for name, alone, watched in zip(("seconds", "peak MiB"), *map(json.loads, last_lines), strict=True):
+    without, under = map(json.loads, last_lines)
+    for name, alone, watched in zip(("seconds", "peak MiB"), without, under, strict=False):
         print(f"  {name:8}  alone {alone:7.1f}  watched {watched:7.1f}  {watched / alone - 1:+.1%}")
+    print(f"  the probe's hooks add {under[2] / (under[0] - under[2]):.1%} to the rest of the watched run")
 
 
 if __name__ == "__main__":
