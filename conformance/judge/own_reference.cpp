@@ -83,7 +83,10 @@ Trial OwnReference::run_trial(const Case& c, const RunOptions& options) try {
   double drift = 0;
   for (size_t step = 0; step < c.steps.size(); ++step) {
     const std::optional<Weights> held = step == 0 ? initial : weights_after(c, trial.observed, step - 1);
-    if (!held || !(distance(*held, before) <= drift)) break;
+    if (!held || !(distance(*held, before) <= drift)) {
+      trial.observed.message = "an earlier step's update was wrong, so the later steps have no reference";
+      break;
+    }
     const StepTrace& right = reference.observed.ranks[0][step];
     std::optional<Expected> want =
         expect_like(c, subject_.declaration(), step, before, right, reversed.observed.ranks[0][step]);

@@ -15,6 +15,7 @@ bool PendingResult::is_to_judge(const Trace& observed) {
     declined = observed.message;
     return false;
   }
+  if (observed.status == Trace::Status::kCompleted && !observed.message.empty()) declined = observed.message;
   if (observed.status != Trace::Status::kError) return true;
   result.details = observed.details;
   settle(Verdict::kError, observed.message);

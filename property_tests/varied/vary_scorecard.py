@@ -49,6 +49,7 @@ def problem_with(name, results):
         return "false alarm" if failures else "error" if is_unjudged else None
     if name in LOOPS:
         named = {fault for each in failures for fault in faults_in(each)}
+        named |= {each["message"] for each in results.values() if each["verdict"] == "error"}
         return "missed" if not failures else None if named == {LOOPS[name][1]} else "misnamed"
     script = WRONG[name]
     caught = results[script.caught_by]
