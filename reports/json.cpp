@@ -73,7 +73,7 @@ Json encode(const T& value) {
     if constexpr (std::same_as<T, Report>) json["schema"] = kSchema;
     for_each_field(value, [&](const char* name, auto field, bool is_required) {
       json[name] = encode(value.*field);
-      if (json[name] == "" && !is_required) json[name] = nullptr;
+      if (json[name] == Json("") && !is_required) json[name] = nullptr;
     });
     if constexpr (std::same_as<T, Counterexample>) json["case"] = Json::parse(value.case_json);
     if constexpr (std::same_as<T, Result>) {

@@ -106,7 +106,7 @@ Trial OwnReference::run_trial(const Case& c, const RunOptions& options) try {
 
 Evaluation OwnReference::evaluate_alone(const Case& c, const Weights& weights, const MicroBatch& samples) {
   if (terms_of(c.objective).size() > 1) throw OracleError("the subject's own run does not tell its terms apart");
-  const Evaluation nothing{.gradient = scaled(weights, 0)};
+  Evaluation nothing{.gradient = scaled(weights, 0)};
   if (targets(samples) == 0) return nothing;
   const Trial trial = run(plain_step(c, samples), weights, {timeout_});
   if (!is_complete(trial)) throw OracleError("the subject cannot run one of the micro-batches alone");

@@ -6,9 +6,9 @@ import copy
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from loop import LENGTH, VOCAB, WIDTH, Loop, Model, mean_loss, over_ranks, targets, token_losses
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from watched_loop import LENGTH, VOCAB, WIDTH, Loop, Model, mean_loss, over_ranks, targets, token_losses
 
 STYLES = {}
 

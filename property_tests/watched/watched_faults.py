@@ -2,9 +2,9 @@
 
 import torch
 import torch.nn.functional as F
-from loop import Loop, Model, mean_loss, over_ranks, targets
 from styles import bf16_model, classified, compiled_mean, fused_mean, no_sync, plain_mean, sharded
 from torch import nn
+from watched_loop import Loop, Model, mean_loss, over_ranks, targets
 
 FAULTS = {}
 

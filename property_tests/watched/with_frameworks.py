@@ -4,7 +4,7 @@ import os
 import sys
 
 import torch
-from loop import Loop, Model, mean_loss, over_ranks, targets
+from watched_loop import Loop, Model, mean_loss, over_ranks, targets
 
 framework, is_right, setting = sys.argv[1], sys.argv[2] == "right", [*sys.argv[3:], ""][0]
 loop = Loop(int(os.environ.get("RANK", "0")), seed=1)

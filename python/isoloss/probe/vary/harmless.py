@@ -1,7 +1,10 @@
 """Switches off what would make two runs differ, or would reach the world: dropout, updates, trackers and uploads."""
 
 import functools
+import os
 import re
+import shutil
+import tempfile
 from typing import Any
 
 import torch
@@ -69,6 +72,18 @@ def _hub(module: Any) -> None:
         setattr(module, name, _refuse_upload)
 
 
+def _safetensors(module: Any) -> None:
+    """It replaces a file by system calls of its own, which the shield cannot see."""
+    write = module.serialize_file
+
+    def serialize_file(tensors: Any, filename: Any, *arguments: Any, **keywords: Any) -> None:
+        with tempfile.TemporaryDirectory(dir=os.environ["ISOLOSS_SHIELD"]) as folder:
+            write(tensors, f"{folder}/tensors", *arguments, **keywords)
+            shutil.copyfile(f"{folder}/tensors", filename)
+
+    module.serialize_file = serialize_file
+
+
 def install() -> None:
     for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"):
         setattr(F, name, lambda input, *_, **__: input)
@@ -76,5 +91,6 @@ def install() -> None:
     torch.nn.modules.module.register_module_forward_pre_hook(_before_module)
     register_optimizer_step_pre_hook(_hold_weights)
     register_optimizer_step_post_hook(_restore_rates)
+    after_import("safetensors", _safetensors)
     after_import("wandb", _wandb)
     after_import("huggingface_hub.hf_api", _hub)
