@@ -44,16 +44,33 @@ bool gradient_not_cleared(const FailedTrial& failed) {
   });
 }
 
+// The same micro-batches, all in one rank's window.
+void join_ranks(Case& c) {
+  c.accumulation_steps *= c.replicas();
+  for (Step& step : c.steps) {
+    Window all;
+    for (const Window& window : step) all.insert(all.end(), window.begin(), window.end());
+    step = {all};
+  }
+}
+
 // The failure needs both clipping and a second micro-batch, and the update points in another direction. A wrong limit
 // would only change its length.
-bool clip_in_window(const FailedTrial& failed) {
-  if (!is_wrong_update(failed) || !failed.c().max_grad_norm || failed.c().accumulation_steps == 1) return false;
+bool clips_each_micro_batch(const FailedTrial& failed) {
   const auto is_turned = [&](int variation) {
     const Trial& trial = failed.run(with_other_tokens(failed.c(), variation));
     return is_whole(trial) && !factor_of(trial, 0, trial.expected[0].update);
   };
   return failed.is_cured_by([](Case& c) { c.max_grad_norm.reset(); }) && failed.is_cured_by(join_micro_batches) &&
          (is_turned(1) || is_turned(2));
+}
+
+// Code that clips before it reduces is wrong on several ranks even with one micro-batch each, so one rank is asked.
+bool clip_in_window(const FailedTrial& failed) {
+  if (!is_wrong_update(failed) || !failed.c().max_grad_norm) return false;
+  const Case joined = failed.edited(join_ranks);
+  if (!failed.is_wrong_in(joined) || !is_whole(failed.run(joined))) return clips_each_micro_batch(failed);
+  return clips_each_micro_batch({failed.trials, failed.property, failed.run(joined), failed.judgement});
 }
 
 // How many times the schedule advances from the first step to the second under this split.
