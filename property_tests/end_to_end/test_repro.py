@@ -19,6 +19,7 @@ import torch, torch._dynamo
 for script in sys.argv[1:]:
     if (child := os.fork()) == 0:
         os.dup2(2, 1)
+        sys.argv = [script]
         runpy.run_path(script, run_name="__main__")
     print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 """
