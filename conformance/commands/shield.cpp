@@ -58,6 +58,7 @@ std::map<std::string, std::string> Shield::variables() const {
           {"ISOLOSS_SHIELD", folder_},
           {"ISOLOSS_SHIELD_LIBRARY", folder_ / kLibrary},
           {"ISOLOSS_UNSHIELDED", unshielded(scratch_)},
+          {"HF_HUB_DISABLE_TELEMETRY", "1"},
           {"WANDB_MODE", "disabled"},
           {"SWANLAB_MODE", "disabled"},
           {"COMET_START_ONLINE", "0"},

@@ -1,10 +1,12 @@
 """No secret reaches a file or the terminal, and nothing else is changed."""
 
+import http.server
 import json
 import random
 import string
 import subprocess
 import sys
+import threading
 import uuid
 
 import pytest
@@ -167,3 +169,21 @@ def test_scripts_and_replays_stay_true(isoloss, root, tmp_path):
     run.report["invocation"]["options_file"] = "pyproject.toml"
     (tmp_path / "saved.json").write_text(json.dumps(run.report))
     assert isoloss("replay", "saved.json").status == 0
+
+
+def test_a_framework_does_not_report_the_cases_to_its_maker(isoloss):
+    """TRL does so for each trainer, unless `CI` is set."""
+    paths = []
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            paths.append(self.path)
+            self.send_error(404)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        variables = dict.fromkeys(("CI", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"), "")
+        variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "no_proxy": "127.0.0.1"}
+        run = isoloss("check", "trl-sft", "--property=accumulation/equal-tokens-loss", "--cases=2", **variables)
+        hub.shutdown()
+    assert (run.verdicts(), paths) == ({"pass"}, [])

@@ -32,6 +32,8 @@ def _prepare_environment(scratch: Path, is_local: bool) -> None:
         OPENBLAS_NUM_THREADS="1",
         TOKENIZERS_PARALLELISM="false",
         TMPDIR=str(scratch),
+        # TRL would report each case's trainer, with the model's architecture and the hardware, to Hugging Face.
+        HF_HUB_DISABLE_TELEMETRY="1",
     )
     if is_local:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
