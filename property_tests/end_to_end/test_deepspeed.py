@@ -35,12 +35,14 @@ def assert_divided_by_the_factor(result):
     [
         (("deepspeed", "--variant=zero2-fp32"), "accumulation/equal-tokens", "micro-batch-lost"),
         (("deepspeed", "--variant=zero0-bf16"), "world/several-steps", "gradient-not-cleared"),
-        (("deepspeed", "--variant=zero3-fp32"), "outputs/unused-parameter", None),
+        (("deepspeed", "--variant=zero3-fp32"), "outputs/unused-parameter", "gradient-not-cleared"),
         (("deepspeed-pipeline", "--variant", ""), "world/equal-tokens", "not-divided"),
     ],
 )
 def test_0_18_0_gets_four_updates_wrong(isoloss, deepspeed_0_18, subject, wrong, fault):
-    run = isoloss("check", *subject, "--python", deepspeed_0_18, f"--property={wrong}-*", *SMALL)
+    # On several ranks, ZeRO-3 aborts on an unused parameter before the update can be judged.
+    small = ("--cases", 1, "--max-world", 2 if wrong.startswith("world/") else 1, "--shrink-time", 0)
+    run = isoloss("check", *subject, "--python", deepspeed_0_18, f"--property={wrong}-*", *small)
     assert f"{wrong}-update" in run.causes()[fault]
 
 
