@@ -23,7 +23,7 @@ room(objectives objectives.cpp records.cpp
 room(subject case_json.cpp interruption.cpp message.cpp process.cpp protocol.cpp subject.cpp
   user_command.cpp worker.cpp
   USES objectives trace
-  LIBRARIES fmt::fmt nlohmann_json::nlohmann_json)
+  LIBRARIES isoloss::reports fmt::fmt nlohmann_json::nlohmann_json)
 
 room(generate draw.cpp generators.cpp shrink.cpp
   USES subject

@@ -6,6 +6,8 @@
 #include <array>
 #include <cmath>
 
+#include "isoloss/reports/words.h"
+
 namespace isoloss::reports {
 
 const char* name_of(Verdict verdict) {
@@ -36,9 +38,7 @@ Symptom symptom_of(const Result& finding) { return finding.symptom.value_or(Symp
 std::string symptom_text(const Symptom& symptom) {
   if (!symptom.size) return symptom.kind;
   if (!std::isfinite(*symptom.size)) return symptom.kind + " not finite";
-  const double percent = 100 * *symptom.size;
-  return percent >= 100 ? fmt::format("{} off by {:.0f}%", symptom.kind, percent)
-                        : fmt::format("{} off by {:.3g}%", symptom.kind, percent);
+  return symptom.kind + " off by " + percent(*symptom.size);
 }
 
 Growth growth(double was, double is, bool is_named) {

@@ -32,6 +32,17 @@ std::string listed(const std::vector<std::string>& items) {
   return fmt::format("{} and {}", fmt::join(items.begin(), items.end() - 1, ", "), items.back());
 }
 
+std::string percent(double share, int digits) {
+  std::string text = fmt::format("{:.{}g}%", 100 * share, digits);
+  return text.find("e+") == std::string::npos ? text : fmt::format("{:.0f}%", 100 * share);
+}
+
+std::string last_lines(std::string_view log) {
+  constexpr size_t kLength = 2000;
+  const size_t line_feed = log.size() > kLength ? log.rfind('\n', log.size() - kLength) : std::string_view::npos;
+  return std::string(line_feed == std::string_view::npos ? log : log.substr(line_feed + 1));
+}
+
 std::string printable(std::string_view text) {
   std::string safe;
   for (size_t i = 0; i < text.size(); ++i) {

@@ -13,6 +13,12 @@ std::string counted(size_t count, std::string_view singular, std::string_view pl
 // "a", "a and b", "a, b and c".
 std::string listed(const std::vector<std::string>& items);
 
+// "0.52%", "38.1%", "1050%".
+std::string percent(double share, int digits = 3);
+
+// About the last 2,000 bytes of a log. No line is cut, since part of a secret could not be recognised.
+std::string last_lines(std::string_view log);
+
 // The text with control characters other than line feeds spelled out, so that a subject's words cannot drive the
 // terminal.
 std::string printable(std::string_view text);

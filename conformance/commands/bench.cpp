@@ -9,6 +9,7 @@
 #include "isoloss/conformance/subject/process.h"
 #include "isoloss/reports/formats.h"
 #include "isoloss/reports/known_failures.h"
+#include "isoloss/reports/words.h"
 
 namespace isoloss::commands {
 namespace {
@@ -57,7 +58,7 @@ reports::ExitStatus run_bench(const Arguments& arguments, const BenchArguments& 
       run.report.partial = true;
       run.report.partial_reason = lost.what();
       run.secrets.hide(log);
-      run.print(reports::note_text(log.substr(log.size() - std::min<size_t>(log.size(), 2000))));
+      run.print(reports::note_text(reports::last_lines(log)));
     }
   });
 }

@@ -26,7 +26,6 @@ using conformance::SplitRun;
 constexpr Seconds kTimeout{1800};
 constexpr Seconds kIdleTimeout{30};
 constexpr std::streamoff kMostLogBytes = 1 << 18;
-constexpr size_t kMostDetailsBytes = 2000;
 
 constexpr const char* kHowRunsDiffer =
     "To be comparable, the runs had equal seeds, one order of samples, no dropout, no compilation, and weights that "
@@ -93,7 +92,7 @@ class Vary {
     const std::vector<conformance::Job> jobs = traces_.emplace_back(std::move(probed.traces)).jobs();
     if (!jobs.empty()) result.job = jobs.back();
     if (result.problem.empty()) result.problem = problem_of(result.job, failure, probed);
-    if (!failure.empty()) result.details = output.substr(output.size() - std::min(output.size(), kMostDetailsBytes));
+    if (!failure.empty()) result.details = reports::last_lines(output);
     return result;
   }
 

@@ -103,8 +103,8 @@ std::optional<reports::Divisors> measure_divisors(const FailedTrial& failed) {
 
 std::string describe(const reports::Divisors& divisors, const Case& c) {
   if (!divisors.fits) {
-    return fmt::format("No weighting of the micro-batches gives this {}: the best is off by {:.2g}%.", divisors.of,
-                       100 * divisors.residual);
+    return fmt::format("No weighting of the micro-batches gives this {}: the best is off by {}.", divisors.of,
+                       reports::percent(divisors.residual, 2));
   }
   return fmt::format("The {} divides by {}, where {} is right.", divisors.of, describe_all(divisors.observed, c),
                      describe_all(divisors.expected, c));

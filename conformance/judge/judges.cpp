@@ -58,7 +58,7 @@ std::string describe_update(const Weights& update, const Expected& want) {
   if (factor > 0 && distance(scaled(update, 1 / factor), want.update) <= want.update_tolerance) {
     return fmt::format("the update is {:.4g} times the right one", factor);
   }
-  return fmt::format("the update is off by {:.3g}%", 100 * distance(update, want.update) / right_size);
+  return "the update is off by " + reports::percent(distance(update, want.update) / right_size);
 }
 
 // If so, a wrong update is the doing of the optimizer or of its schedule.

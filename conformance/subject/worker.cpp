@@ -1,5 +1,7 @@
 #include "isoloss/conformance/subject/worker.h"
 
+#include "isoloss/reports/words.h"
+
 namespace isoloss::conformance {
 namespace {
 
@@ -8,18 +10,13 @@ constexpr Seconds kLoadTimeout{600};
 // The worker enforces a case's time-out itself. This is for starting ranks and for collecting their stacks.
 constexpr Seconds kGrace{90};
 
-std::string tail(const std::string& log) {
-  constexpr size_t kLength = 2000;
-  return log.substr(log.size() > kLength ? log.size() - kLength : 0);
-}
-
 // Runs `talk`, and reports whatever goes wrong with the worker itself as a LoadError.
 template <typename Talk>
 auto talking(const std::string& log, Talk talk) {
   try {
     return talk();
   } catch (const WorkerLost& lost) {
-    throw LoadError(LoadError::Cause::kEnvironment, lost.what(), tail(log));
+    throw LoadError(LoadError::Cause::kEnvironment, lost.what(), reports::last_lines(log));
   } catch (const ProtocolError& error) {
     throw LoadError(LoadError::Cause::kEnvironment, std::string("the worker broke the protocol: ") + error.what());
   }

@@ -49,8 +49,8 @@ std::string settle_tolerance(Comparison& comparison) {
     has_gradient |= std::ranges::any_of(pair.reference->gradient, [](double entry) { return std::abs(entry) > 0; });
     const double noise = distance_of(pair, comparison.tolerance).whole;
     if (!(kMargin * noise <= kCeiling))
-      return fmt::format("two equal runs give gradients that differ by {:.2g}%, so it is not deterministic",
-                         100 * noise);
+      return fmt::format("two equal runs give gradients that differ by {}, so it is not deterministic",
+                         reports::percent(noise, 2));
     comparison.tolerance = std::max(comparison.tolerance, kMargin * noise);
   }
   return has_gradient ? "" : "the optimizer's gradient could not be read, or is 0";

@@ -114,11 +114,11 @@ Result judge_split_gradients(Comparison& comparison) {
   if (shown != nullptr) {
     const Distance distance = distance_of(*shown, comparison.tolerance);
     const Explanation explanation = explain_gradients(comparison);
-    const std::string how =
-        std::isfinite(distance.whole)
-            ? fmt::format("is {:.3g}% off that under {}{}", 100 * distance.whole, comparison.runs.front().split.text(),
-                          which_parameters(*shown->reference->ranks.front(), distance))
-            : "is not finite";
+    const std::string how = std::isfinite(distance.whole)
+                                ? fmt::format("is {} off that under {}{}", reports::percent(distance.whole),
+                                              comparison.runs.front().split.text(),
+                                              which_parameters(*shown->reference->ranks.front(), distance))
+                                : "is not finite";
     const std::string what =
         fmt::format("under {}, the gradient of step {} {}{}", shown->run->split.text(), shown->step->step(), how,
                     called_at(shown->step->ranks.front()->passes.back().line));

@@ -122,8 +122,8 @@ Finding clipped_wrongly(const FittedStep& step) {
 Finding rounded_away(const FittedStep& step) {
   if (step.lost_to_rounding == 0) return std::nullopt;
   return found(step,
-               fmt::format("summing {} gradients in 16 bits put their sum off by {:.3g}%", step.ranks.front()->length,
-                           100 * step.lost_to_rounding),
+               fmt::format("summing {} gradients in 16 bits put their sum off by {}", step.ranks.front()->length,
+                           reports::percent(step.lost_to_rounding)),
                "gradient-low-precision");
 }
 

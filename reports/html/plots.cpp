@@ -70,7 +70,7 @@ void add_layer_panels(const Result& result, Json& panels) {
   for (const LayerPoint& point : result.layers) {
     std::vector<Dot>& dots = by_split[point.split];
     dots.push_back({static_cast<int>(dots.size()) + 1, 100 * point.difference, point.holds ? "pass" : "fail",
-                    fmt::format("{}: off by {:.3g}%", point.layer, 100 * point.difference)});
+                    fmt::format("{}: off by {}", point.layer, percent(point.difference))});
   }
   for (const auto& [split, dots] : by_split) panels.push_back(panel(dots, 0, "% off by layer, " + split));
 }
