@@ -58,6 +58,8 @@ bool loss_low_precision(const FailedTrial& failed) {
     return trial.c.dtype == Dtype::kFp32 ? !judge_loss(trial).fails() : loss_is_within_roundings(trial, trial.c.dtype);
   });
   if (!is_rounding) return false;
+  // A wrong weighting can err as little, but it does so in the same way for any tokens.
+  if (const auto divisors = measure_divisors(failed); divisors && divisors->fits) return false;
   return !failed.trials.runner().declaration().has(Dtype::kFp32) || failed.is_right_in(failed.edited([](Case& c) {
     c.dtype = Dtype::kFp32;
     c.scaler.reset();

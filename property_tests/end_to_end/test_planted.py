@@ -32,6 +32,19 @@ def test_every_property_catches_a_planted_fault_and_none_gets_a_wrong_name(isolo
         assert named == ids if due & set(fnmatch.filter(names, planted.caught_by[0])) else named <= ids, name
 
 
+def test_a_small_error_of_weighting_in_bf16_is_not_taken_for_rounding(isoloss, tmp_path):
+    """The subject has no fp32 run, which would tell the two apart."""
+    (tmp_path / "mine.py").write_text(
+        "import isoloss, faults\n"
+        "(known,) = (each for each in faults.train.__isoloss__ if each.variant == 'mean-of-means')\n"
+        "@isoloss.subject(**vars(known) | dict(dtypes=('bf16',), features=(), focus='*'))\n"
+        "def train(case): faults.train(case)\n"
+    )
+    chosen = ("--property", "accumulation/many-targets-loss", "--shrink-time", 0)
+    run = isoloss("check", "mine.py:train", *chosen, PYTHONPATH=FOLDER)
+    assert run.causes() == {"mean-of-means": {"accumulation/many-targets-loss"}}
+
+
 @pytest.mark.parametrize(("variant", "suites"), [("manual-all-reduce", SUITES), ("pipeline", ("pipeline",))])
 def test_the_loop_without_a_fault_passes(isoloss, variant, suites):
     chosen = [f"--suite={suite}" for suite in suites]
