@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -59,7 +60,8 @@ def test_weights_and_random_state_after_100_steps_are_the_same_bits(watch, long)
     command = [sys.executable, HERE / "run_scripts.py", "1", "*" if long else some, "100"]
 
     def digests(output):
-        return sorted(line for line in output.splitlines() if line.startswith("weights of"))
+        # One may stand in the middle of another rank's line.
+        return sorted(re.findall(r"weights of \S+ \d+ [0-9a-f]{64}", output))
 
     alone = digests(subprocess.check_output(command, text=True))
     assert len(alone) >= 8
