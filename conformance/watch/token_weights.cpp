@@ -254,8 +254,9 @@ Result verdict_on(Evidence& evidence, const std::vector<Term>& terms) {
     const auto is_whole = [](const Term& term) {
       return term.ruling.is_right() && std::abs(term.ruling.scale - 1) < 1e-2;
     };
-    return wrong_weights(
-        main, std::ranges::any_of(terms, is_whole) ? std::vector<std::string>{"aux-loss-scale"} : main.ruling.faults);
+    // A log that follows these weights has the same cause, and takes its name from here.
+    if (std::ranges::any_of(terms, is_whole)) evidence.ruling.faults = {"aux-loss-scale"};
+    return wrong_weights(main, evidence.ruling.faults);
   }
   if (!main.ruling.is_right() && evidence.reduction.empty()) {
     return declined(

@@ -18,6 +18,11 @@ def test_each_planted_fault_is_named_and_each_right_style_passes():
     assert {name: problem for name, problem in problems.items() if problem} == {}
 
 
+def test_a_log_that_follows_an_undivided_term_has_the_same_cause():
+    ((name, results),) = results_of(seed=101, pattern="aux-loss-scale-undivided").items()
+    assert (results["watch/logged-loss"]["verdict"], problem_with(name, results)) == ("fail", None)
+
+
 def test_every_property_has_a_planted_fault(isoloss):
     lines = map(str.split, isoloss("list", "-v").out.splitlines())
     properties = {words[0] for words in lines if words and words[0].startswith("watch/")}
