@@ -1,6 +1,7 @@
 """Every property catches a planted fault, and passes the loop in which the faults are planted."""
 
 import fnmatch
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -34,6 +35,7 @@ def test_every_property_catches_a_planted_fault_and_none_gets_a_wrong_name(isolo
 
 def test_a_small_error_of_weighting_in_bf16_is_not_taken_for_rounding(isoloss, tmp_path):
     """The subject has no fp32 run, which would tell the two apart."""
+    shutil.copytree(FOLDER, tmp_path, dirs_exist_ok=True)
     (tmp_path / "mine.py").write_text(
         "import isoloss, faults\n"
         "(known,) = (each for each in faults.train.__isoloss__ if each.variant == 'mean-of-means')\n"
@@ -41,7 +43,7 @@ def test_a_small_error_of_weighting_in_bf16_is_not_taken_for_rounding(isoloss, t
         "def train(case): faults.train(case)\n"
     )
     chosen = ("--property", "accumulation/many-targets-loss", "--shrink-time", 0)
-    run = isoloss("check", "mine.py:train", *chosen, PYTHONPATH=FOLDER)
+    run = isoloss("check", "mine.py:train", *chosen)
     assert run.causes() == {"mean-of-means": {"accumulation/many-targets-loss"}}
 
 
