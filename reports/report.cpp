@@ -1,7 +1,5 @@
 #include "isoloss/reports/report.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
