@@ -25,6 +25,18 @@ void restore_library_path() {
   ::unsetenv("ISOLOSS_USER_LIBRARIES");
 }
 
+// CLI11 takes the words last first. It would give `--flag=` the next word as its value, where an empty one is meant.
+std::vector<std::string> for_parser(const std::vector<std::string>& words) {
+  std::vector<std::string> parsed;
+  for (const std::string& word : words) {
+    const bool has_empty_value = word.starts_with("--") && word.find('=') == word.size() - 1;
+    parsed.push_back(word.substr(0, word.size() - (has_empty_value ? 1 : 0)));
+    if (has_empty_value) parsed.emplace_back();
+  }
+  std::ranges::reverse(parsed);
+  return parsed;
+}
+
 int run(int argc, char** argv, Arguments& arguments) {
   CLI::App app("Checks that training code gives the same loss and update however the batch is split.", "isoloss");
   app.set_version_flag("--version", "isoloss " ISOLOSS_VERSION);
@@ -67,8 +79,7 @@ int run(int argc, char** argv, Arguments& arguments) {
                           ? std::ranges::find(arguments.command, "--")
                           : arguments.command.end();
   try {
-    app.parse(static_cast<int>(dashes - arguments.command.begin()), argv);
-
+    app.parse(for_parser({arguments.command.begin() + 1, dashes}));
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {

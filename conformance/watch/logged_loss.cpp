@@ -21,9 +21,13 @@ using reports::Result;
 
 constexpr double kMostChance = 1e-4;
 
+// Which of a micro-batch's summed losses a log is made of.
+enum Form : uint8_t { kLabelsAlone, kSmoothed, kAllTerms };
+
 // What a hypothesis says that each step's log would be.
 struct Prediction {
   std::vector<std::string> faults;
+  Form form;
   std::map<int, double> values;
 };
 
@@ -36,28 +40,28 @@ struct Point {
   bool holds() const { return std::abs(log->value - predicted) <= tolerance; }
 };
 
-// The micro-batch's summed losses: of the labels alone, as the script smooths them, or with all its other terms.
-double sum_of(const Share& share, int form) {
-  if (form < 2) return form == 0 ? share.loss.loss_sum : share.loss.own_sum;
+double sum_of(const Share& share, Form form) {
+  if (form != kAllTerms) return form == kLabelsAlone ? share.loss.loss_sum : share.loss.own_sum;
   const double whole = share.pass->total * share.count / share.loss.mass;
   return whole > 0.6 * share.loss.own_sum && whole < 1.9 * share.loss.own_sum ? whole : NAN;
 }
 
 void add_predictions(const Steps& steps, const WeightHypothesis& hypothesis, std::vector<Prediction>& all) {
-  std::vector<Prediction> forms(3, {hypothesis.faults});
+  std::vector<Prediction> forms;
+  for (const Form form : {kLabelsAlone, kSmoothed, kAllTerms}) forms.push_back({hypothesis.faults, form});
   for (const TermStep& step : steps) {
     const std::vector<double> weights = hypothesis.weights(step);
-    for (int form = 0; form < std::ssize(forms); ++form) {
+    for (Prediction& prediction : forms) {
       double value = 0;
       for (size_t i = 0; i < weights.size(); ++i)
-        value += step.shares[i].count > 0 ? weights[i] * sum_of(step.shares[i], form) : 0;
-      if (std::isfinite(value)) forms[form].values.emplace(step.fit->step(), value);
+        value += step.shares[i].count > 0 ? weights[i] * sum_of(step.shares[i], prediction.form) : 0;
+      if (std::isfinite(value)) prediction.values.emplace(step.fit->step(), value);
     }
   }
   std::ranges::move(forms, std::back_inserter(all));
 }
 
-// The right ones come first, and the plain mean over targets before all.
+// The right ones come first, and the plain mean over targets, in each form, before all.
 std::vector<Prediction> predictions(const Evidence& evidence) {
   const Steps& steps = evidence.main_term;
   std::vector<Prediction> all;
@@ -87,8 +91,9 @@ std::vector<Prediction> predictions(const Evidence& evidence) {
 
 class Series {
  public:
-  Series(std::vector<const Logged*> logs, const Steps& steps) : logs_(std::move(logs)) {
-    for (const TermStep& step : steps) {
+  Series(std::vector<const Logged*> logs, const Evidence& evidence)
+      : logs_(std::move(logs)), are_weights_wrong_(!evidence.ruling.faults.empty()) {
+    for (const TermStep& step : evidence.main_term) {
       double error = 0;
       for (const Share& share : step.shares) {
         error += share.count > 0 ? (share.loss.loss_error / share.count / share.loss.loss_sum * share.loss.targets) : 0;
@@ -124,7 +129,7 @@ class Series {
         for (const int offset : {0, 1, -1}) {
           const std::vector<Point> seen = points(prediction, offset, is_mean);
           if (seen.size() < 2 || !std::ranges::all_of(seen, &Point::holds)) continue;
-          if (auto result = verdict(prediction, seen, points(predictions.front(), offset, is_mean), offset))
+          if (auto result = verdict(prediction, seen, points(predictions[prediction.form], offset, is_mean), offset))
             return result;
         }
       }
@@ -151,10 +156,14 @@ class Series {
     if (!faults.empty() && (wrong.size() < 2 || !(chance <= kMostChance))) return std::nullopt;
     if (nan != logs_.end()) faults.emplace_back("empty-batch-nan");
     Result result = passed(seen.size(), name() + " is the step's loss");
+    // The other terms are known only as a part of what `backward` was given. With wrong weights, their right share is
+    // not.
+    const bool is_right_known = wrong.empty() || prediction.form != kAllTerms || !are_weights_wrong_;
     if (!wrong.empty()) {
-      result = failed("loss",
-                      fmt::format("step {}: {} is {:.7g}, where the step's loss is {:.7g}", wrong.front()->step, name(),
-                                  wrong.front()->log->value, wrong.front()->predicted),
+      const Point& first = *wrong.front();
+      const std::string beside = is_right_known ? fmt::format("where the step's loss is {:.7g}", first.predicted)
+                                                : "which adds up the loss terms with their wrong weights";
+      result = failed("loss", fmt::format("step {}: {} is {:.7g}, {}", first.step, name(), first.log->value, beside),
                       faults);
     } else if (nan != logs_.end()) {
       result = failed(
@@ -162,12 +171,14 @@ class Series {
           faults);
     }
     result.cases = static_cast<int>(seen.size());
+    if (!is_right_known) return result;
     for (const Point& point : right)
       result.points.push_back({point.step, 0, point.predicted, point.log->value, point.holds()});
     return result;
   }
 
   std::vector<const Logged*> logs_;
+  bool are_weights_wrong_;
   std::map<int, double> errors_;  // of each step's true loss, relative
   std::map<int, bool> empty_steps_;
 };
@@ -207,7 +218,7 @@ Result judge_logged_loss(Evidence& evidence) {
   const std::vector<Prediction> known = predictions(evidence);
   std::optional<Result> right;
   for (const std::vector<const Logged*>& logs : all) {
-    const std::optional<Result> result = Series(logs, evidence.main_term).judge(known);
+    const std::optional<Result> result = Series(logs, evidence).judge(known);
     if (result && reports::is_finding(result->verdict)) return *result;
     right = right ? right : result;
   }

@@ -74,3 +74,8 @@ def test_a_terminal_gets_live_progress(root, tmp_path):
     screen = os.read(ours, 65536).decode()
     assert "case 1 of 1\r\x1b[K" in screen
     assert "\n" not in screen
+
+
+def test_an_empty_value_does_not_take_the_next_word(isoloss, root):
+    run = isoloss("check", "--variant=", f"{root}/examples/right_loop.py:train", "--property", "world/replicas-agree")
+    assert [(each["variant"], each["verdict"]) for each in run.report["results"]] == [(None, "pass")]

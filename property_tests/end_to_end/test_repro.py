@@ -11,15 +11,17 @@ import pytest
 
 PLANTED = Path(__file__).parents[1] / "planted"
 
-# Runs scripts in forks of one process, which spares each the seconds that importing torch takes.
+# Runs scripts in forks of one process, which spares each the seconds that importing torch takes. A script that calls
+# `isoloss replay` hands it the flag, so its workers are warm too.
 IN_TURN = """
 import os, runpy, sys
 os.environ["OMP_NUM_THREADS"] = "1"
 import torch, torch._dynamo
-for script in sys.argv[1:]:
+python, *scripts = sys.argv[1:]
+for script in scripts:
     if (child := os.fork()) == 0:
         os.dup2(2, 1)
-        sys.argv = [script]
+        sys.argv = [script, "--python", python]
         runpy.run_path(script, run_name="__main__")
     print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 """
@@ -107,7 +109,7 @@ def test_a_mean_of_means_is_shrunk_named_shown_and_replayed(isoloss, root, tmp_p
     ],
 )
 def test_each_kind_of_failure_has_a_script_that_tells_broken_from_mended(
-    isoloss, tmp_path, long, module, source, right, sample
+    isoloss, warm_python, tmp_path, long, module, source, right, sample
 ):
     shutil.copytree(PLANTED, tmp_path, dirs_exist_ok=True)
     # One variant for each sample, with just its property.
@@ -123,7 +125,7 @@ def test_each_kind_of_failure_has_a_script_that_tells_broken_from_mended(
     assert len(scripts) >= len(sample)
 
     def statuses():
-        output = subprocess.check_output([sys.executable, "-c", IN_TURN, *scripts], cwd=tmp_path, text=True)
+        output = subprocess.check_output([sys.executable, "-c", IN_TURN, warm_python, *scripts], cwd=tmp_path, text=True)
         return dict(zip(scripts, map(int, output.split()), strict=True))
 
     assert statuses() == dict.fromkeys(scripts, 1)

@@ -21,6 +21,8 @@ def test_each_planted_fault_is_named_and_each_right_style_passes():
 def test_a_log_that_follows_an_undivided_term_has_the_same_cause():
     ((name, results),) = results_of(seed=101, pattern="aux-loss-scale-undivided").items()
     assert (results["watch/logged-loss"]["verdict"], problem_with(name, results)) == ("fail", None)
+    assert results["watch/logged-loss"]["message"].endswith("adds up the loss terms with their wrong weights")
+    assert results["watch/logged-loss"]["points"] == []
 
 
 def test_every_property_has_a_planted_fault(isoloss):
