@@ -80,6 +80,10 @@ StepResult Engine::step() {
   return result;
 }
 
+at::Tensor Engine::sum_over_ranks(const at::Tensor& tensor) const {
+  return all_reduce(*group_, tensor.detach().to(device(), tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true).contiguous());
+}
+
 void Engine::save(const std::filesystem::path& path) const {
   check_between_steps("save");
   save_checkpoint(*group_, path, updater_, buffers_);

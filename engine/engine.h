@@ -47,7 +47,7 @@ struct StepResult : StepLoss {
 //   for (const Batch& batch : batches) engine.backward(causal_lm_loss(model(batch.input_ids), batch.labels));
 //   const double loss = engine.step().loss;
 //
-// Every rank calls the constructor, `begin_step`, `step`, `evaluate`, `save` and `load`, which communicate. Windows may
+// Every rank calls the constructor, `begin_step`, `step`, `evaluate`, `sum_over_ranks`, `save` and `load`, which communicate. Windows may
 // differ in length. A call that is out of order or has a bad argument throws c10::Error and changes nothing.
 class Engine {
  public:
@@ -103,6 +103,9 @@ class Engine {
     for (auto&& batch : batches) evaluation.add(losses_of(batch));
     return evaluation.means();
   }
+
+  // The sum of a tensor over all ranks, for a loss that needs a statistic of the whole step. It has no gradient.
+  at::Tensor sum_over_ranks(const at::Tensor& tensor) const;
 
   // Between steps, rank 0 writes weights, masters, buffers, optimizer, scaler and schedule position. The file is
   // replaced whole or not at all.

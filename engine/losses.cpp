@@ -23,14 +23,30 @@ bool has_kernel(const at::Tensor& logits, const TokenLossOptions& options) {
   return ops::has_kernels(logits.device()) && (dtype == at::kFloat || (is_half && options.compute_fp32_loss));
 }
 
+// Worth waiting for: on a GPU, a bad label would trip an assertion that ends the process's use of the device.
+void check_range(const char* op, const at::Tensor& labels, int64_t classes, int64_t ignore_index) {
+  const at::Tensor outside = labels.masked_select((labels.lt(0) | labels.ge(classes)) & labels.ne(ignore_index));
+  TORCH_CHECK_INDEX(outside.numel() == 0, op, ": labels must be in [0, ", classes, ") or equal ",
+                    ignore_index, ", but one is ", outside[0].item<int64_t>());
+}
+
+// In float64, in the labels' shape, and 0 where there is no target.
+at::Tensor weights_of(const char* op, const at::Tensor& labels, const at::Tensor& class_weights, int64_t ignore_index) {
+  ops::check_kind(op, {"labels", labels, ops::Kind::kLabels});
+  ops::check_kind(op, {"class_weights", class_weights});
+  ops::check_same_device(op, {"class_weights", class_weights}, {"labels", labels});
+  TORCH_CHECK_VALUE(class_weights.dim() == 1 && class_weights.numel() > 0, op, ": class_weights must have the shape [C], but got ", class_weights.sizes());
+  ops::check_not_negative(op, "each of class_weights", class_weights.min().item<double>());
+  check_range(op, labels, class_weights.size(0), ignore_index);
+  const at::Tensor is_target = labels.ne(ignore_index);
+  return class_weights.detach().to(at::kDouble).take(labels * is_target) * is_target;
+}
+
 at::Tensor aten_token_losses(const char* op, const at::Tensor& logits, const at::Tensor& labels,
                              const TokenLossOptions& options) {
   const int64_t vocab_size = logits.size(-1);
+  check_range(op, labels, vocab_size, options.ignore_index);
   const at::Tensor ignored = labels.eq(options.ignore_index);
-  // Worth waiting for: on a GPU, a bad label would trip an assertion that ends the process's use of the device.
-  const at::Tensor outside = labels.masked_select((labels.lt(0) | labels.ge(vocab_size)) & ~ignored);
-  TORCH_CHECK_INDEX(outside.numel() == 0, op, ": labels must be in [0, ", vocab_size, ") or equal ",
-                    options.ignore_index, ", but one is ", outside[0].item<int64_t>());
   const at::ScalarType dtype =
       options.compute_fp32_loss ? at::promote_types(logits.scalar_type(), at::kFloat) : logits.scalar_type();
   // As in the kernel, NaN in a row without a target must not reach the gradient.
@@ -64,6 +80,24 @@ at::Tensor token_log_probs(const at::Tensor& logits, const at::Tensor& labels, c
   check_tokens(kOp, logits, labels);
   if (!has_kernel(logits, options)) return -aten_token_losses(kOp, logits, labels, options);
   return ops::token_log_probs(logits, labels, options.ignore_index);
+}
+
+double class_weight_sum(const at::Tensor& labels, const at::Tensor& class_weights, int64_t ignore_index) {
+  return weights_of("class_weight_sum", labels, class_weights, ignore_index).sum().item<double>();
+}
+
+Loss classification_loss(const at::Tensor& logits, const at::Tensor& labels, const at::Tensor& class_weights,
+                         const TokenLossOptions& options) {
+  constexpr const char* kOp = "classification_loss";
+  check_tokens(kOp, logits, labels);
+  const at::Tensor weights = weights_of(kOp, labels, class_weights, options.ignore_index);
+  TORCH_CHECK_VALUE(class_weights.size(0) == logits.size(-1), kOp, ": class_weights must have one value for each of ",
+                    logits.size(-1), " classes, but has ", class_weights.size(0));
+  const auto sum = weights.sum().item<double>();
+  const at::Tensor losses = -token_log_probs(logits, labels, options);
+  return {.mean = (losses * (weights / (sum > 0 ? sum : 1)).to(losses.scalar_type())).sum(),
+          .targets = labels.ne(options.ignore_index).sum().item<int64_t>(),
+          .weight_sum = sum};
 }
 
 }  // namespace isoloss::engine

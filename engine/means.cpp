@@ -28,31 +28,33 @@ void RunningMeans::check(const char* op, const Losses& losses) const {
                       "'");
     check_scalar(op, name, loss.mean);
     TORCH_CHECK_VALUE(loss.targets >= 0, op, ": the count of '", name, "' must not be negative, but is ", loss.targets);
+    TORCH_CHECK_VALUE(loss.divisor() >= 0, op, ": the sum of the weights of '", name, "' must not be negative, but is ", loss.divisor());
   }
 }
 
 void RunningMeans::add(const Losses& losses) {
   for (const auto& [name, loss] : losses) {
-    if (loss.targets == 0) continue;
+    if (loss.divisor() == 0) continue;
     Slot& slot = slots_.at(name);
     const at::Tensor mean = loss.mean.detach().to(sums_.device());
-    ops::scale_accumulate({sums_[slot.index]}, {mean}, static_cast<double>(loss.targets), /*accumulate=*/true);
+    ops::scale_accumulate({sums_[slot.index]}, {mean}, loss.divisor(), /*accumulate=*/true);
     slot.count += loss.targets;
+    slot.divisor += loss.divisor();
   }
 }
 
 Means RunningMeans::over_ranks(c10d::ProcessGroup& group) const {
   // Counts are exact in float64, so they share the message.
   std::vector<double> counts;
-  counts.reserve(slots_.size());
-  for (const auto& [name, slot] : slots_) counts.push_back(static_cast<double>(slot.count));
+  for (const auto& [name, slot] : slots_) counts.insert(counts.end(), {static_cast<double>(slot.count), slot.divisor});
   const at::Tensor totals = all_reduce(group, at::cat({sums_, at::tensor(counts).to(sums_.device())})).cpu();
 
   Means means;
   const auto* total = totals.const_data_ptr<double>();
   for (const auto& [name, slot] : slots_) {
-    const double count = total[sums_.numel() + slot.index];
-    means[name] = {.value = count > 0 ? total[slot.index] / count : 0, .count = static_cast<int64_t>(count)};
+    const double count = total[sums_.numel() + (2 * slot.index)];
+    const double divisor = total[sums_.numel() + (2 * slot.index) + 1];
+    means[name] = {.value = divisor > 0 ? total[slot.index] / divisor : 0, .count = static_cast<int64_t>(count)};
   }
   return means;
 }

@@ -18,7 +18,7 @@ using Losses = std::map<std::string, Loss>;
 // A term's mean over all micro-batches of all ranks, without its weight.
 struct Mean {
   double value = 0;   // 0 if nothing counted
-  int64_t count = 0;  // the divisor
+  int64_t count = 0;  // the divisor, or the targets of a weighted mean
 };
 
 using Means = std::map<std::string, Mean>;
@@ -44,6 +44,7 @@ class RunningMeans {
   struct Slot {
     int64_t index = 0;
     int64_t count = 0;
+    double divisor = 0;
   };
 
   std::map<std::string, Slot> slots_;

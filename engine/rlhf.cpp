@@ -46,6 +46,25 @@ at::Tensor lengths(const at::Tensor& ids, const PairwiseRewardOptions& options) 
   return ids.eq(options.pad_token).cumsum(1).le(options.num_padding_at_beginning).sum(1, /*keepdim=*/true);
 }
 
+at::Tensor clipped_costs(const at::Tensor& log_probs, const at::Tensor& old_log_probs, const at::Tensor& advantages,
+                         const at::Tensor& response, double clip, at::ScalarType dtype) {
+  const at::Tensor ratio = (within(response, log_probs, dtype) - within(response, old_log_probs.detach(), dtype)).exp();
+  const at::Tensor cost = -within(response, advantages.detach(), dtype);
+  return at::maximum(cost * ratio, cost * ratio.clamp(1 - clip, 1 + clip));
+}
+
+// [B, T]: log_probs - reference_log_probs on the response, and 0 elsewhere.
+at::Tensor log_ratios(const char* op, const Answers& answers, bool compute_fp32_loss) {
+  check_alike(op, {{"log_probs", answers.log_probs},
+                   {"reference_log_probs", answers.reference_log_probs},
+                   {"response", answers.response, Kind::kMask}});
+  check_matrix(op, "log_probs", answers.log_probs);
+  const at::ScalarType dtype = loss_dtype(answers.log_probs, compute_fp32_loss);
+  return within(answers.response, answers.log_probs, dtype) - within(answers.response, answers.reference_log_probs.detach(), dtype);
+}
+
+Loss row_mean(const at::Tensor& losses) { return {losses.sum() / std::max<int64_t>(losses.size(0), 1), losses.size(0)}; }
+
 }  // namespace
 
 PairwiseReward pairwise_reward_loss(const at::Tensor& chosen_ids, const at::Tensor& rejected_ids,
@@ -105,9 +124,7 @@ Loss ppo_actor_loss(const at::Tensor& log_probs, const at::Tensor& old_log_probs
     return {ops::ppo_actor_loss(log_probs, old_log_probs, advantages, response, options.clip), targets_in(response)};
   }
   const at::ScalarType dtype = loss_dtype(log_probs, options.compute_fp32_loss);
-  const at::Tensor ratio = (within(response, log_probs, dtype) - within(response, old_log_probs.detach(), dtype)).exp();
-  const at::Tensor cost = -within(response, advantages.detach(), dtype);
-  return response_mean(at::maximum(cost * ratio, cost * ratio.clamp(1 - options.clip, 1 + options.clip)), response);
+  return response_mean(clipped_costs(log_probs, old_log_probs, advantages, response, options.clip, dtype), response);
 }
 
 Loss ppo_critic_loss(const at::Tensor& values, const at::Tensor& old_values, const at::Tensor& returns,
@@ -167,6 +184,44 @@ Advantages ppo_advantages(const at::Tensor& rewards, const at::Tensor& values, c
   }
   const at::Tensor advantages = sums.scatter(1, order, sums);
   return {.advantages = advantages, .returns = advantages + value};
+}
+
+Loss dpo_loss(const Answers& chosen, const Answers& rejected, const DpoOptions& options) {
+  constexpr const char* kOp = "dpo_loss";
+  const at::Tensor of_chosen = log_ratios(kOp, chosen, options.compute_fp32_loss).sum(1);
+  const at::Tensor of_rejected = log_ratios(kOp, rejected, options.compute_fp32_loss).sum(1);
+  check_alike(kOp, {{"the chosen rows", of_chosen}, {"the rejected rows", of_rejected}});
+  check_not_negative(kOp, "beta", options.beta);
+  return row_mean(-at::log_sigmoid(options.beta * (of_chosen - of_rejected)));
+}
+
+at::Tensor group_advantages(const at::Tensor& rewards, double epsilon) {
+  constexpr const char* kOp = "group_advantages";
+  ops::check_kind(kOp, {"rewards", rewards});
+  TORCH_CHECK_VALUE(rewards.dim() == 2 && rewards.size(1) > 1, kOp, ": rewards must have the shape [prompts, G] with G > 1, but got ", rewards.sizes());
+  check_not_negative(kOp, "epsilon", epsilon);
+  const at::Tensor wide = rewards.detach().to(loss_dtype(rewards, /*compute_fp32_loss=*/true));
+  return (wide - wide.mean(1, /*keepdim=*/true)) / (wide.std(1, /*unbiased=*/true, /*keepdim=*/true) + epsilon);
+}
+
+Loss grpo_loss(const Answers& answers, const at::Tensor& old_log_probs, const at::Tensor& advantages,
+               const GrpoOptions& options) {
+  constexpr const char* kOp = "grpo_loss";
+  const at::Tensor apart = -log_ratios(kOp, answers, options.compute_fp32_loss);
+  const at::Tensor& response = answers.response;
+  const at::Tensor lengths = response.sum(1);
+  check_alike(kOp, {{"log_probs", answers.log_probs}, {"old_log_probs", old_log_probs}});
+  check_alike(kOp, {{"the response's rows", lengths, Kind::kIds}, {"advantages", advantages}});
+  check_not_negative(kOp, "clip", options.clip);
+  check_not_negative(kOp, "beta", options.beta);
+  TORCH_CHECK_VALUE(options.normaliser != Normaliser::kConstant || options.max_length > 0, kOp,
+                    ": the constant normaliser needs a positive max_length, but it is ", options.max_length);
+  at::Tensor losses = clipped_costs(answers.log_probs, old_log_probs, advantages.unsqueeze(1), response, options.clip, apart.scalar_type());
+  // Far from the reference the exponential overflows, and 0 times that is NaN.
+  if (options.beta > 0) losses = losses + options.beta * (apart.expm1() - apart);
+  if (options.normaliser == Normaliser::kToken) return response_mean(losses, response);
+  if (options.normaliser == Normaliser::kSequence) return row_mean(losses.sum(1) / lengths.clamp_min(1));
+  return row_mean(losses.sum(1) / options.max_length);
 }
 
 }  // namespace isoloss::engine

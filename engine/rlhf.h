@@ -6,7 +6,7 @@
 
 #include "isoloss/engine/losses.h"
 
-// The losses of reward modelling and PPO. `response` is a boolean mask of the tokens that count. What lies outside it
+// The losses of reward modelling, PPO, DPO and GRPO. `response` is a boolean mask of the tokens that count. What lies outside it
 // reaches no result and no gradient, even if it is NaN.
 namespace isoloss::engine {
 
@@ -70,5 +70,44 @@ struct Advantages {
 // Generalised advantage estimates over each row's response tokens. The value after the last of them is 0.
 Advantages ppo_advantages(const at::Tensor& rewards, const at::Tensor& values, const at::Tensor& response,
                           const PpoAdvantageOptions& options = {});
+
+// Answers to B prompts. All three are [B, T], and only the first gets a gradient.
+struct Answers {
+  at::Tensor log_probs;
+  at::Tensor reference_log_probs;
+  at::Tensor response;
+};
+
+struct DpoOptions {
+  double beta = 0.1;
+  bool compute_fp32_loss = true;
+};
+
+// The mean over pairs of -logsigmoid(beta * (c - r)), where c and r are the sums of log_probs - reference_log_probs over
+// the chosen and the rejected response. The targets are the pairs. The two sides may differ in T.
+Loss dpo_loss(const Answers& chosen, const Answers& rejected, const DpoOptions& options = {});
+
+// For rewards [prompts, G], with all G answers to a prompt in its row: each less its row's mean, over the row's sample
+// standard deviation plus `epsilon`. Take them before the answers are split.
+at::Tensor group_advantages(const at::Tensor& rewards, double epsilon = 1e-4);
+
+enum class Normaliser {
+  kToken,     // the mean over all tokens; the targets are the tokens
+  kSequence,  // the mean over answers of each one's mean; the targets are the answers
+  kConstant,  // the mean over answers of each one's sum over `max_length`; the targets are the answers
+};
+
+struct GrpoOptions {
+  Normaliser normaliser = Normaliser::kToken;
+  int64_t max_length = 0;  // kConstant needs it
+  double clip = 0.2;
+  double beta = 0.04;
+  bool compute_fp32_loss = true;
+};
+
+// A token's loss is that of PPO's actor with its answer's advantage, from `advantages` [B], plus beta * (exp(d) - d - 1),
+// where d = reference_log_probs - log_probs.
+Loss grpo_loss(const Answers& answers, const at::Tensor& old_log_probs, const at::Tensor& advantages,
+               const GrpoOptions& options = {});
 
 }  // namespace isoloss::engine

@@ -4,8 +4,9 @@
 #include <ATen/ops/zeros.h>
 #include <c10/util/StringUtil.h>
 
+#include <array>
+#include <cmath>
 #include <iomanip>
-#include <numeric>
 #include <sstream>
 #include <string>
 #include <utility>
@@ -25,9 +26,21 @@ std::string describe_terms(const Window& window) {
   std::ostringstream text;
   for (const Term& term : window.terms()) {
     text << (text.view().empty() ? "" : " + ") << std::setprecision(15) << term.weight << " * "
-         << (term.reduction == Reduction::kTokenMean ? "token" : "batch") << " mean of '" << term.name << "'";
+         << std::array{"token", "batch", "weighted"}.at(static_cast<size_t>(term.reduction)) << " mean of '" << term.name << "'";
   }
   return text.str();
+}
+
+void check_divisor(const char* op, const Term& term, size_t index, const Loss& loss) {
+  if (term.reduction == Reduction::kTokenMean) {
+    TORCH_CHECK_VALUE(!loss.weight_sum, op, ": '", term.name, "' is a weighted mean, but `begin_step` was told of a token mean; give it Window::weighted_mean");
+    TORCH_CHECK_VALUE(loss.targets == term.counts[index], op, ": '", term.name, "' of micro-batch ", index, " must have the ", term.counts[index],
+                      " targets that `begin_step` was told, but has ", loss.targets);
+  } else if (term.reduction == Reduction::kWeightedMean) {
+    // The user may have added the weights up in fp32.
+    TORCH_CHECK_VALUE(std::abs(loss.divisor() - term.divisor(index)) <= 1e-5 * term.divisor(index), op, ": the weights of '", term.name,
+                      "' in micro-batch ", index, " must add up to the ", term.divisor(index), " that `begin_step` was told, but add up to ", loss.divisor());
+  }
 }
 
 }  // namespace
@@ -40,16 +53,22 @@ Shares::Shares(c10d::ProcessGroup& replicas, Window window, at::Device device)
                     "they differ; rank ",
                     replicas.getRank(), " has ", terms);
 
-  std::vector<int64_t> counts;
-  for (const Term& term : window_.terms()) counts.push_back(std::reduce(term.counts.begin(), term.counts.end()));
+  std::vector<double> counts;
+  for (const Term& term : window_.terms()) {
+    double& count = counts.emplace_back();
+    for (size_t i = 0; i < length(); ++i) count += term.divisor(i);
+  }
   const at::Tensor totals = all_reduce(replicas, at::tensor(counts).to(device)).cpu();
   for (size_t i = 0; i < counts.size(); ++i) {
-    counts_per_rank_.push_back(static_cast<double>(totals.const_data_ptr<int64_t>()[i]) / replicas.getSize());
+    counts_per_rank_.push_back(totals.const_data_ptr<double>()[i] / replicas.getSize());
   }
 }
 
 Losses Shares::named(const char* op, const at::Tensor& mean) const {
-  return named(op, Loss{mean, next_count(op, window_.terms().front())});
+  const Term& term = window_.terms().front();
+  Loss loss{mean, next_count(op, term)};
+  if (term.reduction == Reduction::kWeightedMean) loss.weight_sum = term.divisor(done_);
+  return named(op, loss);
 }
 
 Losses Shares::named(const char* op, const Loss& loss) const {
@@ -70,13 +89,11 @@ at::Tensor Shares::next(const char* op, const Losses& losses) const {
                         "', whose count is ", count, ", but has none");
       continue;
     }
-    const auto& [mean, targets] = given->second;
-    TORCH_CHECK_VALUE(term.reduction == Reduction::kBatchMean || targets == count, op, ": '", term.name,
-                      "' of micro-batch ", done_, " must have the ", count,
-                      " targets that `begin_step` was told, but has ", targets);
+    const at::Tensor& mean = given->second.mean;
+    check_divisor(op, term, done_, given->second);
     // The mean of nothing may be NaN, which a factor of 0 would keep.
     if (count == 0 || term.weight == 0) continue;
-    const double factor = term.weight * static_cast<double>(count) / counts_per_rank_[i];
+    const double factor = term.weight * term.divisor(done_) / counts_per_rank_[i];
     const at::Tensor share = mean.to(c10::promoteTypes(mean.scalar_type(), at::kFloat)).mul(factor);
     sum = sum.defined() ? sum.add(share) : share;
   }
@@ -94,7 +111,10 @@ void Shares::check_attached(const char* op, const Losses& losses) const {
 void Shares::advance(Losses losses) {
   // In a batch mean, a micro-batch counts once whatever its targets.
   for (const Term& term : window_.terms()) {
-    if (const auto given = losses.find(term.name); given != losses.end()) given->second.targets = term.counts[done_];
+    const auto given = losses.find(term.name);
+    if (given == losses.end()) continue;
+    if (term.reduction == Reduction::kBatchMean) given->second.targets = term.counts[done_];
+    given->second.weight_sum = term.divisor(done_);
   }
   means_.add(losses);
   ++done_;

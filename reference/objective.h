@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "isoloss/reference/model.h"
@@ -15,6 +16,7 @@ using Batch = std::map<std::string, at::Tensor>;
 struct LossChoice {
   std::string objective = "causal-lm";
   double label_smoothing = 0;  // of causal-lm
+  std::optional<Weights> rollout_weights;  // of the policy that gave the answers, if it has been updated since
 };
 
 // [K, B]: for each of the objective's K terms and each sample, the sum of that sample's losses. The model runs in the

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "isoloss/conformance/objectives/objectives.h"
+#include "isoloss/engine/experts.h"
 #include "isoloss/engine/rlhf.h"
 
 namespace isoloss::subjects {
@@ -50,24 +51,87 @@ engine::Loss masked_mean(const at::Tensor& losses, const at::Tensor& mask) {
   return {(losses * mask).sum() / std::max<int64_t>(count, 1), count};
 }
 
+at::Tensor response_of(const Batch& batch) { return batch.at("labels").slice(1, 1) != engine::kNoTarget; }
+
+at::Tensor classes_of(const Batch& batch, const conformance::Objective& objective) {
+  const at::Tensor& classes = batch.at("class_ids");
+  return objective == "token-classes" ? classes.masked_fill(~response_of(batch), engine::kNoTarget) : classes.squeeze(1);
+}
+
+at::Tensor router_logits(const at::Tensor& logits, const Batch& batch) {
+  const at::Tensor bias = batch.at("router_bias")[0];
+  return logits.slice(1, 0, -1).slice(2, 0, bias.size(0)) + bias;
+}
+
+// Each prompt's own answer, and then all the other ones.
+at::Tensor of_answers(const Batch& batch, const std::string& name) { return at::cat({batch.at(name), batch.at("other_" + name)}); }
+
+engine::Answers answers_of(const CaseModel& model, const Batch& batch, bool compute_fp32_loss) {
+  const at::Tensor ids = at::cat({batch.at("input_ids"), batch.at("other_ids")});
+  const at::Tensor logits = model.forward(ids, batch.at("attention_mask").repeat({2, 1})).logits;
+  return {engine::token_log_probs(logits.slice(1, 0, -1), ids.slice(1, 1), {.compute_fp32_loss = compute_fp32_loss}),
+          of_answers(batch, "reference_log_probs"), at::cat({response_of(batch), batch.at("other_mask")})};
+}
+
+engine::Loss loss_of_answers(const conformance::Objective& objective, const engine::Answers& answers, const Batch& batch, bool fp32) {
+  if (objective == "dpo") {
+    const auto half = [&](int index) {
+      return engine::Answers{answers.log_probs.chunk(2)[index], answers.reference_log_probs.chunk(2)[index], answers.response.chunk(2)[index]};
+    };
+    return engine::dpo_loss(half(0), half(1), {.compute_fp32_loss = fp32});
+  }
+  const engine::Normaliser normaliser = objective == "grpo-token"      ? engine::Normaliser::kToken
+                                        : objective == "grpo-sequence" ? engine::Normaliser::kSequence
+                                                                       : engine::Normaliser::kConstant;
+  return engine::grpo_loss(answers, of_answers(batch, "old_log_probs"), engine::group_advantages(batch.at("rewards")).t().flatten(),
+                           {.normaliser = normaliser, .max_length = 16, .compute_fp32_loss = fp32});
+}
+
+int64_t count_in(const Batch& batch, const conformance::Objective& objective, const std::string& term) {
+  const int64_t rows = batch.at("labels").size(0);
+  if (objective == "reward" || objective == "dpo") return rows;
+  if (objective == "grpo-sequence" || objective == "grpo-constant") return 2 * rows;
+  if (term == "value") return batch.at("value_mask").sum().item<int64_t>();
+  const int64_t targets = engine::causal_lm_targets(batch.at("labels"));
+  return objective == "grpo-token" ? targets + batch.at("other_mask").sum().item<int64_t>() : targets;
+}
+
 }  // namespace
+
+void CaseLoss::add_first_pass(const engine::Engine& engine, const CaseModel& model, std::vector<Batch>& batches) const {
+  const c10::NoGradGuard no_grad;
+  if (c.updates_per_rollout > 0) {
+    for (Batch& batch : batches) {
+      const std::vector<at::Tensor> old = answers_of(model, batch, compute_fp32_loss).log_probs.chunk(2);
+      batch["old_log_probs"] = old[0];
+      batch["other_old_log_probs"] = old[1];
+    }
+  }
+  if (c.objective != "load-balancing") return;
+  std::vector<at::Tensor> counts;
+  for (const Batch& batch : batches) {
+    const at::Tensor logits = model.forward(batch.at("input_ids"), batch.at("attention_mask")).logits;
+    counts.push_back(engine::expert_counts(router_logits(logits, batch), response_of(batch)));
+  }
+  const at::Tensor of_step = engine.sum_over_ranks(at::stack(counts).sum(0));
+  for (Batch& batch : batches) batch["expert_counts"] = of_step;
+}
 
 engine::Window CaseLoss::window(const std::vector<Batch>& batches) const {
   std::vector<engine::Term> terms;
   for (const conformance::Term& term : conformance::terms_of(c.objective)) {
-    std::vector<int64_t> counts;
-    for (const Batch& batch : batches) {
-      if (c.objective == "reward") {
-        counts.push_back(batch.at("chosen_ids").size(0));
-      } else if (term.name == "value") {
-        counts.push_back(batch.at("value_mask").sum().item<int64_t>());
-      } else {
-        counts.push_back(engine::causal_lm_targets(batch.at("labels")));
-      }
+    if (c.reduction == conformance::Reduction::kBatchMean) {
+      terms.push_back(engine::Term::batch_mean(term.name, term.weight, std::ssize(batches)));
+    } else if (c.objective.ends_with("-classes")) {
+      std::vector<double> sums;
+      for (const Batch& batch : batches)
+        sums.push_back(engine::class_weight_sum(classes_of(batch, c.objective), batch.at("class_weights")[0]));
+      terms.push_back(engine::Term::weighted_mean(term.name, term.weight, sums));
+    } else {
+      std::vector<int64_t> counts;
+      for (const Batch& batch : batches) counts.push_back(count_in(batch, c.objective, term.name));
+      terms.push_back(engine::Term::token_mean(term.name, term.weight, counts));
     }
-    terms.push_back(c.reduction == conformance::Reduction::kTokenMean
-                        ? engine::Term::token_mean(term.name, term.weight, counts)
-                        : engine::Term::batch_mean(term.name, term.weight, std::ssize(batches)));
   }
   return engine::Window(terms);
 }
@@ -81,6 +145,8 @@ engine::Losses CaseLoss::losses(const engine::Engine& engine, const CaseModel& m
         engine.forward(run, "rejected_ids").values, {.compute_fp32_loss = compute_fp32_loss});
     return {{engine::kOnlyTerm, reward.loss}};
   }
+  if (batch.contains("other_ids"))
+    return {{engine::kOnlyTerm, loss_of_answers(c.objective, answers_of(model, batch, compute_fp32_loss), batch, compute_fp32_loss)}};
   if (c.objective == kTwoHeads) {
     const auto [logits, values] = watched_forward(
         engine,
@@ -116,9 +182,15 @@ engine::Losses CaseLoss::losses(const Outputs& outputs, const Batch& batch) cons
     return engine::causal_lm_loss(outputs.logits, batch.at("labels"), {.compute_fp32_loss = fp32});
   };
   if (c.objective == kCausalLm) return only(causal_lm());
+  if (c.objective.ends_with("-classes")) {
+    const at::Tensor last = batch.at("attention_mask").sum(1) - 1;
+    const at::Tensor logits = c.objective == "token-classes" ? outputs.logits.slice(1, 0, -1)
+                                                             : outputs.logits.index({at::arange(last.size(0), last.options()), last});
+    return only(engine::classification_loss(logits, classes_of(batch, c.objective), batch.at("class_weights")[0], {.compute_fp32_loss = fp32}));
+  }
 
   const at::Tensor labels = batch.at("labels").slice(1, 1);
-  const at::Tensor response = labels != engine::kNoTarget;
+  const at::Tensor response = response_of(batch);
   const at::Tensor values = outputs.values.defined() ? outputs.values.slice(1, 0, -1) : at::Tensor();
   const auto log_probs = [&] {
     return engine::token_log_probs(outputs.logits.slice(1, 0, -1), labels, {.compute_fp32_loss = fp32});
@@ -126,6 +198,11 @@ engine::Losses CaseLoss::losses(const Outputs& outputs, const Batch& batch) cons
   if (c.objective == kTwoHeads) {
     return {{"lm", causal_lm()},
             {"value", masked_mean((values - batch.at("returns")).square(), batch.at("value_mask"))}};
+  }
+  if (c.objective == "load-balancing") {
+    // Which experts a token goes to must not depend on the loss's dtype, so only the loss gets the rounded logits.
+    const at::Tensor logits = router_logits(outputs.logits, batch).to(fp32 ? at::kFloat : outputs.logits.scalar_type());
+    return only(engine::load_balancing_loss(logits, response, batch.at("expert_counts"), {.compute_fp32_loss = fp32}));
   }
   if (c.objective == "log-probs") return only(masked_mean(-batch.at("advantages") * log_probs(), response));
   if (c.objective == "ppo-actor") {

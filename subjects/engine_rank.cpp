@@ -2,6 +2,7 @@
 
 #include <torch/optim/sgd.h>
 
+#include <algorithm>
 #include <cmath>
 #include <memory>
 
@@ -110,9 +111,14 @@ std::vector<StepTrace> run_engine_rank(const Case& c, const conformance::Weights
   const CaseLoss objective{c, rank.compute_fp32_loss};
   auto run = std::make_unique<Run>(c, initial, rank);
   std::vector<StepTrace> observed;
+  std::vector<Batch> batches;
   for (const conformance::Step& step : c.steps) {
+    if (observed.size() % std::max(1, c.updates_per_rollout) == 0) {
+      batches = batches_of(c, step, rank);
+      objective.add_first_pass(run->engine, run->model, batches);
+    }
     StepTrace& seen = observed.emplace_back();
-    (c.evaluate ? evaluate : train)(*run, objective, batches_of(c, step, rank), seen);
+    (c.evaluate ? evaluate : train)(*run, objective, batches, seen);
     seen.weights = run->model.named(run->engine.master_weights());
 
     if (std::ssize(observed) == c.resume_after) {

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "isoloss/conformance/objectives/objectives.h"
 #include "isoloss/conformance/subject/process.h"
 #include "isoloss/engine/comm/in_process.h"
 #include "isoloss/subjects/engine_rank.h"
@@ -18,6 +19,7 @@ class InProcessEngine : public conformance::Subject {
   explicit InProcessEngine(bool compute_fp32_loss) : compute_fp32_loss_(compute_fp32_loss) {
     std::ranges::copy(conformance::all<conformance::Feature>(),
                       std::inserter(declaration_.features, declaration_.features.end()));
+    std::erase(declaration_.losses, conformance::kTwoHeads);  // which is a feature
   }
 
   const conformance::Declaration& declaration() const override { return declaration_; }
@@ -53,7 +55,7 @@ class InProcessEngine : public conformance::Subject {
       .default_world = 8,
       .empty_step = true,
       .dtypes = conformance::all<conformance::Dtype>(),
-      .losses = {"causal-lm", "log-probs", "reward", "ppo-actor", "ppo-critic", "advantages"},
+      .losses = conformance::all_objectives(),
       .stages = 4,
       .schedules = conformance::all<conformance::Schedule>(),
       .is_adapter = true};

@@ -64,6 +64,13 @@ bool has_empty_step(const Case& c) {
 
 bool has_short_window(const Case& c) { return std::ssize(c.steps.back().front()) < c.accumulation_steps; }
 
+bool has_short_batch(const Case& c) {
+  const Window& window = c.steps[0][0];
+  const auto is_full = [&](const MicroBatch& batch) { return batch.size() == window.front().size(); };
+  return c.steps.size() == 1 && c.replicas() == 1 && window.back().size() < window.front().size() &&
+         std::all_of(window.begin(), window.end() - 1, is_full);
+}
+
 bool has_uniform_rows(const Case& c) {
   return !any_micro_batch(c, [&](const Step&, const MicroBatch& b) { return b.size() != c.steps[0][0][0].size(); });
 }

@@ -43,10 +43,11 @@ enum class Dtype : uint8_t { kFp32, kBf16, kFp16 };
 template <>
 inline constexpr std::array kNames<Dtype>{"fp32", "bf16", "fp16"};
 
-// The name of a record in objectives/. The suites and the diagnosis know these two by name.
+// The name of a record in objectives/. The suites and the diagnosis know these by name.
 using Objective = std::string;
 inline constexpr const char* kCausalLm = "causal-lm";
 inline constexpr const char* kTwoHeads = "two-heads";
+inline constexpr const char* kAnswers = "answers";
 
 // All but the first take the labels and give their mean loss: alone, as (loss, logits), or as {"loss", "logits"}.
 enum class Returns : uint8_t { kLogits, kScalar, kTuple, kDict };
@@ -129,6 +130,9 @@ struct Case {
   std::optional<Scaler> scaler;
   int resume_after = 0;   // save after this many steps, start anew and load; 0 for never
   bool evaluate = false;  // one step without an update, in which ranks may have different numbers of batches
+  // If positive, the subject's own policy gave the answers, so the samples bring no old log-probabilities. If above 1,
+  // the case is one rollout, and each of its steps has the same samples.
+  int updates_per_rollout = 0;
   std::optional<Pipeline> pipeline;
   bool uniform_shapes = false;  // all micro-batches have the same rows, and are padded to the same length
   int accumulation_steps = 1;
@@ -154,6 +158,7 @@ bool has_uneven_counts(const Case& c);
 bool has_empty_micro_batch(const Case& c);
 bool has_empty_step(const Case& c);
 bool has_short_window(const Case& c);
+bool has_short_batch(const Case& c);  // one step on one rank, in which only the last micro-batch has fewer rows
 bool has_uniform_rows(const Case& c);
 bool has_left_padding(const Case& c);
 

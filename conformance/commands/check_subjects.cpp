@@ -131,7 +131,7 @@ class Check {
     using Status = conformance::Trace::Status;
     const conformance::Declaration& declaration = variant.declaration();
     run_.progress.show_briefly("building " + model);
-    const conformance::ModelOracle::Prepared prepared = model_oracle_->prepare(model, declaration.model);
+    const conformance::ModelOracle::Prepared prepared = model_oracle_->prepare(model, declaration.scores_answers ? "scores" : declaration.model);
     const conformance::Trace& observed = prepared.observed;
     if (observed.status == Status::kError && !arguments_.is_sweep()) throw UsageError("--model: " + observed.message);
     if (observed.status != Status::kCompleted) {
@@ -153,12 +153,8 @@ class Check {
     const bool is_declined =
         std::ranges::count(results, Verdict::kUnsupported, &Result::verdict) == std::ssize(results);
     for (Result& result : results) {
-      if (result.verdict == Verdict::kPass && !prepared.left_out.empty()) {
+      if (is_declined && !conformance::property_named(result.property)->scenario.lacks(declaration))
         result.verdict = not_checked();
-        result.message = prepared.left_out;
-      } else if (is_declined && !conformance::property_named(result.property)->scenario.lacks(declaration)) {
-        result.verdict = not_checked();
-      }
     }
     return results;
   }

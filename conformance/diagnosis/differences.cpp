@@ -108,8 +108,12 @@ class Probes {
   }
 
   void add_objective(const Trial& trial) {
-    // A loss that the subject declares is a promise.
-    if (trial.c.objective != kCausalLm) return;
+    if (trial.c.objective != kCausalLm) {
+      // A loss that the user declares is a promise.
+      if (!declaration_.is_adapter && record_of(trial.c.objective).has_reference) return;
+      return add(kBoth, fmt::format("Its objective differs: it reports {:.6f} where the reference has {:.6f}.",
+                                    reported_loss(trial), trial.expected[0].exact.loss));
+    }
     if (has_noisy_loss(trials_)) {
       return add(rounds_loss_to_16_bits(trials_) ? kUpdate : kBoth,
                  "Its precision differs: it computes in 16 bits where the case asks for fp32. Follow case.dtype, and "

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <list>
 #include <vector>
@@ -11,13 +12,16 @@
 
 namespace isoloss::conformance {
 
-// A step's micro-batches, each taken alone. The lists go term after term.
+// A step's micro-batches, one by one. The lists go term after term.
 struct Parts {
   std::vector<double> counts;
   std::vector<double> loss_sums;
   Products products;   // of their gradients, each times -lr, and rank 0's update
   bool add_up = true;  // some weighting of them gives the unsplit step
 };
+
+// Under a loss that couples a step's samples, a micro-batch has one part in the step and another when it is alone.
+enum class View : uint8_t { kInStep, kAlone };
 
 // The further runs that diagnosis makes of one subject. Its failures mostly need the same ones.
 class TrialCache {
@@ -26,13 +30,14 @@ class TrialCache {
 
   TrialRunner& runner() { return runner_; }
   const Trial& run(const Case& c);
-  const Parts& parts(const Trial& trial, size_t step);
+  const Parts& parts(const Trial& trial, size_t step, View view = View::kInStep);
   const Differences& differences();
 
  private:
   struct Known {
     Case c;
     size_t step;
+    View view;
     Parts parts;
   };
 

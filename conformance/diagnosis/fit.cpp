@@ -76,16 +76,33 @@ LinearFit least_squares(const std::vector<std::vector<double>>& basis, const std
   return {*best, products.distance_to(known) / std::sqrt(products.observed_squared * freedom)};
 }
 
-std::vector<Weights> single_gradients(Oracle& oracle, const Trial& trial, size_t step) {
+std::vector<Evaluation> evaluations_alone(Oracle& oracle, const Trial& trial, size_t step) {
   const size_t terms = terms_of(trial.c.objective).size();
-  std::vector<Weights> gradients;
+  std::vector<Evaluation> evaluations;
   for (size_t term = 0; term < terms; ++term) {
     for (const MicroBatch* batch : micro_batches(trial.c.steps[step])) {
       PerMicroBatch shares(terms, {0.0});
       shares[term] = {1.0};
       const Step alone(1, Window(1, *batch));
-      gradients.push_back(
-          oracle.evaluate(trial.c, trial.expected[step].before, alone, shares, Arithmetic::kExact).gradient);
+      evaluations.push_back(oracle.evaluate(trial.c, trial.expected[step].before, alone, shares, Arithmetic::kExact));
+    }
+  }
+  return evaluations;
+}
+
+std::vector<Weights> single_gradients(Oracle& oracle, const Trial& trial, size_t step) {
+  std::vector<Weights> gradients;
+  if (!record_of(trial.c.objective).is_coupled) {
+    for (Evaluation& alone : evaluations_alone(oracle, trial, step)) gradients.push_back(std::move(alone.gradient));
+    return gradients;
+  }
+  const Step& samples = trial.c.steps[step];
+  PerMicroBatch shares(terms_of(trial.c.objective).size(), std::vector<double>(micro_batches(samples).size()));
+  for (std::vector<double>& term : shares) {
+    for (double& share : term) {
+      share = 1;
+      gradients.push_back(oracle.evaluate(trial.c, trial.expected[step].before, samples, shares, Arithmetic::kExact).gradient);
+      share = 0;
     }
   }
   return gradients;

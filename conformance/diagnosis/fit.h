@@ -30,7 +30,10 @@ struct LinearFit {
 };
 LinearFit least_squares(const std::vector<std::vector<double>>& basis, const std::vector<double>& target);
 
-// The reference gradient of each term of each micro-batch alone, term after term.
+// The summed loss of each term of each micro-batch, as if it were the whole step. They go term after term.
+std::vector<Evaluation> evaluations_alone(Oracle& oracle, const Trial& trial, size_t step);
+
+// The gradient of the part that each of those has in the step.
 std::vector<Weights> single_gradients(Oracle& oracle, const Trial& trial, size_t step);
 
 Weights observed_update(const Trial& trial, size_t step, size_t rank = 0);

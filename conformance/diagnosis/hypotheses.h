@@ -44,7 +44,8 @@ std::optional<reports::Divisors> measure_divisors(const FailedTrial& failed);
 std::string describe(const reports::Divisors& divisors, const Case& c);
 
 // The fewest faults of weightings.h, at most two, that predict the wrong loss or update in the counterexample and in
-// fresh cases in which look-alikes differ. Empty if none do, or if other faults do just as well.
+// fresh cases in which look-alikes differ. Empty if none do, or if other faults do just as well. A loss that couples
+// the samples of a step, and is taken on each micro-batch instead, is `batch-coupled`.
 std::vector<std::string> weighting_faults(const FailedTrial& failed);
 
 // Names the fault behind a failed call of a loss function, if further calls bear one out.

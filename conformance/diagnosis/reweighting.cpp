@@ -23,11 +23,12 @@ using Chain = std::vector<const Weighting*>;
 struct Evidence {
   const Trial* trial;
   size_t step;
+  View view;
   std::vector<double> loss_sums;
   std::vector<Place> places;
 };
 
-Evidence evidence_of(const Trial& trial, size_t index, TrialCache& trials) {
+Evidence evidence_of(const Trial& trial, size_t index, View view, TrialCache& trials) {
   const Case& c = trial.c;
   const Step& step = c.steps[index];
   const std::vector<Term>& terms = terms_of(c.objective);
@@ -36,8 +37,8 @@ Evidence evidence_of(const Trial& trial, size_t index, TrialCache& trials) {
   const auto first_labels =
       std::ranges::count_if(samples_in_order(step), [](const Sample& s) { return s.labels[0] != kNoTarget; });
   const bool is_own = trials.runner().own_reference() != nullptr;
-  Evidence evidence{&trial, index,
-                    is_own ? trials.parts(trial, index).loss_sums : flattened(trial.expected[index].exact.loss_sums)};
+  Evidence evidence{&trial, index, view,
+                    is_own || view == View::kAlone ? trials.parts(trial, index, view).loss_sums : flattened(trial.expected[index].exact.loss_sums)};
   for (size_t term = 0; term < terms.size(); ++term) {
     std::vector<double> counts;
     for (const MicroBatch* batch : micro_batches(step)) counts.push_back(count_of(c, term, *batch));
@@ -92,7 +93,7 @@ bool predicts(const Chain& chain, const Evidence& evidence, Aspect aspect, Trial
     return std::abs(trial.observed.ranks[0][evidence.step].loss.value_or(NAN) - loss) <=
            2 * growth * want.loss_tolerance;
   }
-  const Products& products = trials.parts(trial, evidence.step).products;
+  const Products& products = trials.parts(trial, evidence.step, evidence.view).products;
   const double clip = std::min(1.0, trial.c.max_grad_norm.value_or(INFINITY) * want.lr / products.norm_of(shares));
   for (double& share : shares) share *= clip;
   return products.distance_to(shares) <= update_tolerance(trial, evidence.step, products.norm_of(shares));
@@ -175,9 +176,20 @@ std::vector<std::string> active_faults(const Chain& chain, const Evidence& count
   return faults;
 }
 
-}  // namespace
+// Whether the chain leaves all as it should be, except that the last term is some mean of the micro-batches' own losses.
+bool only_averages(const Chain& chain, const Evidence& evidence) {
+  const std::vector<double> shares = shares_under(chain, evidence);
+  double surplus = 0;
+  for (size_t i = 0; i < shares.size(); ++i) {
+    const Place& place = evidence.places[i];
+    const double more = (shares[i] - place.share) * place.count;
+    if (place.has_two_terms && !place.is_second_term && std::abs(more) > 1e-9) return false;
+    surplus += more;
+  }
+  return std::abs(surplus) <= 1e-9;
+}
 
-std::vector<std::string> weighting_faults(const FailedTrial& failed) {
+std::vector<std::string> faults_in(const FailedTrial& failed, View view) {
   const Case& c = failed.c();
   const Aspect aspect = failed.judgement.aspect;
   const auto step = static_cast<size_t>(failed.judgement.step);
@@ -186,7 +198,7 @@ std::vector<std::string> weighting_faults(const FailedTrial& failed) {
       !overflows(c, c.steps[step]) && (step == 0 || c.momentum == 0) && !judge_replicas(failed.trial).fails();
   if (aspect == Aspect::kUpdate && !shows_gradient) return {};
 
-  std::vector<Evidence> evidence{evidence_of(failed.trial, step, failed.trials)};
+  std::vector<Evidence> evidence{evidence_of(failed.trial, step, view, failed.trials)};
   const auto fits = [&](Aspect of, size_t from = 0) {
     return [&, of, from](const Chain& chain) {
       return std::all_of(evidence.begin() + static_cast<ptrdiff_t>(from), evidence.end(),
@@ -204,7 +216,7 @@ std::vector<std::string> weighting_faults(const FailedTrial& failed) {
   for (const Case& each : probes(failed)) {
     const Trial& trial = failed.run(each);
     if (!is_whole(trial) || (aspect == Aspect::kUpdate && judge_replicas(trial).fails())) return {};
-    evidence.push_back(evidence_of(trial, 0, failed.trials));
+    evidence.push_back(evidence_of(trial, 0, view, failed.trials));
   }
 
   const auto of_update = suspects([](const Weighting& weighting) { return weighting.reach != Reach::kLog; });
@@ -222,8 +234,18 @@ std::vector<std::string> weighting_faults(const FailedTrial& failed) {
   }
 
   std::set<std::vector<std::string>> answers;
-  for (const Chain& chain : chains) answers.insert(active_faults(chain, evidence.front()));
+  for (const Chain& chain : chains) {
+    const bool is_coupled = view == View::kAlone && only_averages(chain, evidence.front());
+    answers.insert(is_coupled ? std::vector<std::string>{"batch-coupled"} : active_faults(chain, evidence.front()));
+  }
   return answers.size() == 1 ? *answers.begin() : std::vector<std::string>{};
+}
+
+}  // namespace
+
+std::vector<std::string> weighting_faults(const FailedTrial& failed) {
+  const std::vector<std::string> faults = faults_in(failed, View::kInStep);
+  return faults.empty() && record_of(failed.c().objective).is_coupled ? faults_in(failed, View::kAlone) : faults;
 }
 
 }  // namespace isoloss::conformance

@@ -16,6 +16,7 @@ constexpr int kManyRows = 224;
 struct Allowed {
   bool left_padding;
   bool gaps;
+  bool no_target;
 };
 
 struct Layout {
@@ -67,14 +68,20 @@ int draw_share(int targets, int rows, Counts counts) {
   return between(0, targets);
 }
 
+// An answer has a token at least. Here `targets` is the length of the first, and with equal counts that of all.
+int draw_answer_length(int targets, Counts counts, bool is_first) {
+  return is_first || counts == Counts::kEqual ? targets : between(1, targets);
+}
+
 // `drawn` counts the case's samples.
 MicroBatch draw_micro_batch(const Model& model, int rows, int targets, Counts counts, const Allowed& allowed,
                             int& drawn) {
   MicroBatch micro_batch;
   for (; rows > 0; --rows) {
-    const int share = draw_share(targets, rows, counts);
-    micro_batch.push_back(draw_sample(model, share, draw_layout(drawn++), allowed));
-    targets -= share;
+    const bool is_shared_out = allowed.no_target || counts == Counts::kThousands;
+    const int share = is_shared_out ? draw_share(targets, rows, counts) : draw_answer_length(targets, counts, micro_batch.empty());
+    micro_batch.push_back(draw_sample(model, std::max(share, allowed.no_target ? 0 : 1), draw_layout(drawn++), allowed));
+    targets -= is_shared_out ? share : 0;
   }
   return micro_batch;
 }
@@ -149,9 +156,13 @@ Case draw_settings(const Declaration& declaration, const Shape& shape) {
   if (declaration.custom_model) c.model = {.name = *declaration.custom_model};
   // A network's own noise in 16 bits is as large as the faults that are sought. Other objectives leave it open which
   // mask a network should be given.
-  if (c.dtype != Dtype::kFp32 || (c.objective != kCausalLm && c.objective != kTwoHeads))
+  const ObjectiveRecord& record = record_of(c.objective);
+  const bool suits_network = c.objective == kCausalLm || c.objective == kTwoHeads || record.has_answers || !record.has_reference;
+  if (c.dtype != Dtype::kFp32 || !suits_network)
     c.model = {.hidden_size = c.model.vocab_size, .layers = 0, .heads = 1, .table = true, .seed = c.model.seed};
-  c.model.value_head = record_of(c.objective).reads_values;
+  c.model.value_head = record.reads_values;
+  if (record.has_answers && declaration.on_policy) c.updates_per_rollout = 1;
+  if (record.has_answers && !c.model.table) c.lr /= 8;  // These losses add up an answer's tokens, and some square that.
   if (c.dtype != Dtype::kFp32) {
     c.master_weights = declaration.master_weights;
     if (!c.master_weights) c.lr = 64;  // Anything less would be lost in the rounding of the weights.
@@ -175,8 +186,9 @@ std::optional<Scaler> steady_scaler(const Declaration& declaration, double facto
 Case draw_case(const Declaration& declaration, const Shape& shape) {
   Case c = draw_settings(declaration, shape);
   const bool is_unbroken = record_of(c.objective).needs_unbroken_samples;
-  const Allowed allowed{.left_padding = !is_unbroken && declaration.padding == Padding::kAny, .gaps = !is_unbroken};
-  const bool uniform_rows = declaration.uniform_rows || c.uniform_shapes || (!is_first_case() && one_in(2));
+  const bool has_answers = record_of(c.objective).has_answers;
+  const Allowed allowed{.left_padding = !is_unbroken && declaration.padding == Padding::kAny, .gaps = !is_unbroken, .no_target = !has_answers};
+  const bool uniform_rows = declaration.uniform_rows || c.uniform_shapes || (has_answers && shape.counts == Counts::kEqual) || (!is_first_case() && one_in(2));
   const int usual_rows = between(is_first_case() ? 2 : 1, kMostRows);
   const auto draw_rows = [&](size_t place) {
     if (shape.counts == Counts::kThousands) return uniform_rows || place == 0 ? kManyRows : kManyRows / 4;

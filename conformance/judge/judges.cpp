@@ -218,9 +218,10 @@ Judgement judge_replicas(const Trial& trial) {
 
 bool Scenario::accepts(const Declaration& declaration, const Case& c) const {
   if (!covers(c)) return false;
-  if (!has_empty_steps) return admits(declaration, c);
+  if (!has_empty_steps && !has_short_batches) return admits(declaration, c);
   Declaration widened = declaration;
-  widened.empty_step = true;
+  widened.empty_step = declaration.empty_step || has_empty_steps;
+  widened.uniform_rows = declaration.uniform_rows && !has_short_batches;
   return admits(widened, c);
 }
 

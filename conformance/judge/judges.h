@@ -34,6 +34,8 @@ struct Scenario {
   bool is_apart = false;
   // Its cases have a step without a target, which no other scenario gives a subject unasked.
   bool has_empty_steps = false;
+  // Their last micro-batch is short, which no other scenario gives a subject that needs uniform rows.
+  bool has_short_batches = false;
 
   // Whether the case is of this kind, and the subject may be given it.
   bool accepts(const Declaration& declaration, const Case& c) const;

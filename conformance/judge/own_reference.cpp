@@ -107,7 +107,7 @@ Trial OwnReference::run_trial(const Case& c, const RunOptions& options) try {
 Evaluation OwnReference::evaluate_alone(const Case& c, const Weights& weights, const MicroBatch& samples) {
   if (terms_of(c.objective).size() > 1) throw OracleError("the subject's own run does not tell its terms apart");
   Evaluation nothing{.gradient = scaled(weights, 0)};
-  if (targets(samples) == 0) return nothing;
+  if (count_of(c, 0, samples) == 0) return nothing;
   const Trial trial = run(plain_step(c, samples), weights, {timeout_});
   if (!is_complete(trial)) throw OracleError("the subject cannot run one of the micro-batches alone");
   const StepTrace& step = trial.observed.ranks[0][0];
@@ -121,8 +121,9 @@ Evaluation OwnReference::evaluate(const Case& c, const Weights& weights, const S
   Evaluation sum{.loss_sums = {{}}, .gradient = scaled(weights, 0)};
   for (const MicroBatch* batch : micro_batches(step)) {
     const Evaluation alone = evaluate_alone(c, weights, *batch);
-    sum.gradient = plus(sum.gradient, alone.gradient, shares[0].at(sum.loss_sums[0].size()) * targets(*batch));
-    sum.loss_sums[0].push_back(alone.loss * targets(*batch));
+    const int count = count_of(c, 0, *batch);
+    sum.gradient = plus(sum.gradient, alone.gradient, shares[0].at(sum.loss_sums[0].size()) * count);
+    sum.loss_sums[0].push_back(alone.loss * count);
   }
   sum.loss = weighted_sum(shares, sum.loss_sums);
   return sum;

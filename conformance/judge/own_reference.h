@@ -18,7 +18,7 @@ class OwnReference : public Oracle {
 
   // With those that the subject adds, such as an adapter's.
   Weights initial_weights(const Case& c) override;
-  // Runs each micro-batch alone, and takes its loss to be a mean over its targets.
+  // Runs each micro-batch alone, and takes its loss to be a mean over what the objective counts.
   Evaluation evaluate(const Case& c, const Weights& weights, const Step& step, const PerMicroBatch& shares,
                       Arithmetic arithmetic) override;
   // One plain step on these samples. It is 0 if they have no mean.

@@ -7,7 +7,9 @@ namespace isoloss::conformance {
 
 std::vector<Objective> all_objectives() {
   std::vector<Objective> names;
-  std::ranges::transform(objective_records(), std::back_inserter(names), &ObjectiveRecord::name);
+  for (const ObjectiveRecord& record : objective_records()) {
+    if (record.has_reference) names.push_back(record.name);
+  }
   return names;
 }
 

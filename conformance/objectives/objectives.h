@@ -24,12 +24,17 @@ struct ObjectiveRecord {
   std::vector<Term> terms{{"loss"}};
   bool reads_values = false;            // so the model gets a value head
   bool needs_unbroken_samples = false;  // without left padding, and without gaps between their targets
+  bool has_answers = false;  // a sample is a prompt with two answers, of which its targets are the first
+  bool is_coupled = false;   // in its last term, a sample's loss depends on the step's other samples
+  // Otherwise the right answer comes from the model of --model or from the subject's unsplit run, and no subject can
+  // declare it.
+  bool has_reference = true;
   // What it reads besides ids, labels and mask. That follows from the tokens, so that shrinking need not know about it.
   void (*add_inputs)(const Case&, const Sample&, Inputs&) = [](const Case&, const Sample&, Inputs&) {};
 };
 
 const std::vector<ObjectiveRecord>& objective_records();
-std::vector<Objective> all_objectives();
+std::vector<Objective> all_objectives();  // that have a reference
 bool is_objective(const std::string& name);
 const ObjectiveRecord& record_of(const Objective& objective);
 

@@ -35,7 +35,7 @@ ModelOracle::Prepared ModelOracle::prepare(const std::string& name, const std::s
     initial_ = reply.weights;
     prepared.model.is_sampled = !reply.numbers("sampled").empty();
     prepared.note = reply.text("note");
-    prepared.left_out = reply.text("left_out");
+    prepared.model.objective = reply.text("objective");
   }
   return prepared;
 }
@@ -47,9 +47,11 @@ Evaluation ModelOracle::evaluate(const Case& c, const Weights& weights, const St
   unsplit.steps = {Step(1)};
   for (const MicroBatch* batch : micro_batches(step)) unsplit.steps[0][0].push_back(*batch);
   StepTrace reply = answer(unsplit, weights, {arithmetic == Arithmetic::kExact ? "exact" : "rounded", style_, shares});
-  const PerMicroBatch sums{reply.numbers("loss_sums")};
-  if (sums.front().size() != shares.front().size())
-    throw OracleError("the reference gave no loss for each micro-batch");
+  PerMicroBatch sums;
+  for (const Term& term : terms_of(c.objective)) {
+    if (sums.emplace_back(reply.numbers("loss_sums/" + term.name)).size() != shares.front().size())
+      throw OracleError("the reference gave no loss for each micro-batch");
+  }
   return {weighted_sum(shares, sums), sums, std::move(reply.weights)};
 }
 

@@ -12,6 +12,7 @@ namespace isoloss::conformance {
 struct CustomModel {
   std::string name;
   bool is_sampled = false;  // only some of its weights are reported, so no later step can start from them
+  Objective objective = kCausalLm;  // the record that says what its loss counts
 };
 
 // The oracle of the user's own model: that model itself, run unsplit in a worker that no framework has touched.
@@ -23,7 +24,6 @@ class ModelOracle : public Oracle {
     Trace observed;  // its status says whether the model can be judged, and its message why not
     CustomModel model;
     std::string note;
-    std::string left_out;  // a part of the model's loss that has no reference and is switched off, so nothing may pass
   };
 
   // The names that `--model all` stands for. Throws OracleError.

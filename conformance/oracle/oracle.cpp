@@ -65,11 +65,16 @@ Evaluation ReferenceOracle::evaluate(const Case& c, const Weights& weights, cons
                                      const PerMicroBatch& shares, Arithmetic arithmetic) {
   const reference::Model model = to_reference(c.model);
   const at::ScalarType dtype = std::array{at::kFloat, at::kBFloat16, at::kHalf}.at(static_cast<size_t>(c.dtype));
-  reference::Weights tensors;
-  for (const auto& [name, shape] : reference::parameter_shapes(model)) {
-    const at::Tensor rounded = at::tensor(weights.at(name), at::kDouble).view(shape).to(at::kFloat).to(dtype);
-    tensors[name] = arithmetic == Arithmetic::kExact ? rounded.to(at::kDouble) : rounded;
-  }
+  const auto tensors_of = [&](const Weights& values) {
+    reference::Weights tensors;
+    for (const auto& [name, shape] : reference::parameter_shapes(model)) {
+      const at::Tensor rounded = at::tensor(values.at(name), at::kDouble).view(shape).to(at::kFloat).to(dtype);
+      tensors[name] = arithmetic == Arithmetic::kExact ? rounded.to(at::kDouble) : rounded;
+    }
+    return tensors;
+  };
+  reference::LossChoice loss{c.objective, c.label_smoothing};
+  if (c.updates_per_rollout > 1) loss.rollout_weights = tensors_of(initial_weights(c));
 
   std::vector<Sample> samples;
   std::vector<int64_t> owners;
@@ -85,8 +90,8 @@ Evaluation ReferenceOracle::evaluate(const Case& c, const Weights& weights, cons
   // The subject's factor keeps small fp16 gradients from underflowing.
   const double factor = c.scaler ? c.scaler->initial : 1;
   const reference::Step result =
-      reference::unsplit_step(model, tensors, stack(c, samples), factor * batch_shares.index_select(1, owner),
-                              {c.objective, c.label_smoothing});
+      reference::unsplit_step(model, tensors_of(weights), stack(c, samples), factor * batch_shares.index_select(1, owner),
+                              loss);
 
   Evaluation evaluation{.loss = result.loss / factor, .gradient = scaled(to_values(result.gradient), 1 / factor)};
   const at::Tensor sums = at::zeros_like(batch_shares).index_add(1, owner, result.sample_losses.to(at::kDouble));

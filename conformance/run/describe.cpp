@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "isoloss/conformance/objectives/objectives.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::conformance {
@@ -80,7 +81,11 @@ std::string describe(const Case& c) {
   };
   add(has_short_window(c), fmt::format("accumulation {}", c.accumulation_steps));
   add(c.dtype != Dtype::kFp32, name_of(c.dtype));
-  add(c.objective != kCausalLm, fmt::format("the {} loss", c.objective));
+  const ObjectiveRecord& record = record_of(c.objective);
+  add(!c.evaluate && has_short_batch(c), fmt::format("the last with {} of {} rows", c.steps[0][0].back().size(), c.steps[0][0].front().size()));
+  add(c.objective != kCausalLm && record.has_reference, fmt::format("the {} loss", c.objective));
+  add(record.has_answers, "a second answer to each prompt");
+  add(c.updates_per_rollout > 1, "one rollout for all steps");
   add(c.label_smoothing != 0, fmt::format("label smoothing {:g}", c.label_smoothing));
   add(c.model.skip, "a value from the first stage to the last");
   add(c.model.tied, "tied embeddings");

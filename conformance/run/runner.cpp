@@ -45,20 +45,35 @@ struct SuiteRun {
   Explained explained;
 };
 
+void replace_losses(Declaration& declaration, const Objective& only, const std::string& reason) {
+  for (const Objective& loss : declaration.losses) declaration.lacks[loss] = reason;
+  declaration.losses = {only};
+}
+
+// A subject's own run does not tell the terms of a loss apart, nor what couples its samples.
+Objective objective_with(const CustomModel& model, const Declaration& declaration) {
+  if (declaration.has(kAnswers)) return kAnswers;
+  if (!declaration.is_own_reference || !record_of(model.objective).is_coupled) return model.objective;
+  return model.objective == "experts" ? kCausalLm : "per-sample";
+}
+
 Declaration with_limits(Declaration declaration, const Settings& settings) {
   declaration.max_world = std::min(declaration.max_world, settings.max_world.value_or(declaration.default_world));
+  if (declaration.is_own_reference && declaration.is_adapter && record_of(declaration.losses.front()).has_answers)
+    replace_losses(declaration, kAnswers, "the subject is its own reference");
   if (settings.model) {
     // Whatever needs a variant of the case model is left out.
     const std::set<Feature> general{Feature::kClipping, Feature::kMomentum, Feature::kSchedule, Feature::kResume,
-                                    Feature::kEvaluation};
+                                    Feature::kEvaluation, Feature::kRollouts};
     const std::string reason = "this needs the case model, not --model";
     for (const Feature feature : all<Feature>()) {
       if (!general.contains(feature) && declaration.features.erase(feature) > 0)
         declaration.lacks[name_of(feature)] = reason;
     }
     declaration.lacks["pipeline"] = declaration.lacks["bf16 or fp16"] = reason;
-    for (const Objective& loss : declaration.losses) declaration.lacks[loss] = reason;
-    declaration.losses = {kCausalLm};
+    if (record_of(settings.model->objective).is_coupled && declaration.features.erase(Feature::kEvaluation) > 0)
+      declaration.lacks[name_of(Feature::kEvaluation)] = "the model's loss is defined on a training step's samples";
+    replace_losses(declaration, objective_with(*settings.model, declaration), reason);
     declaration.stages = 0;
     declaration.dtypes = {Dtype::kFp32};
     declaration.custom_model = settings.model->name;
@@ -73,7 +88,7 @@ Declaration with_limits(Declaration declaration, const Settings& settings) {
 
 // The others arrange tokens, counts or the case model.
 bool fits_any_samples(const std::string& property) {
-  constexpr std::array kParts{"/any-split", "/short-window", "/several-steps", "/replicas-agree", "state/"};
+  constexpr std::array kParts{"/any-split", "/short-window", "/short-batch", "/several-steps", "/replicas-agree", "state/"};
   return std::ranges::any_of(kParts, [&](const char* part) { return property.find(part) != std::string::npos; });
 }
 

@@ -50,6 +50,7 @@ Json encode(const Case& c, const std::vector<T>& items) {
 void to_json(Json& json, const Case& c) {
   auto [nlohmann_json_j, nlohmann_json_t] = std::tie(json, c);
   NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_TO, ISOLOSS_CASE_FIELDS))
+  if (c.updates_per_rollout > 0) json["updates_per_rollout"] = c.updates_per_rollout;
   json["world_size"] = c.world_size();
   json["steps"] = encode(c, c.steps);
   for (const Term& term : terms_of(c.objective)) json["terms"][term.name] = term.weight;
@@ -58,6 +59,7 @@ void to_json(Json& json, const Case& c) {
 void from_json(const Json& json, Case& c) {
   auto [nlohmann_json_j, nlohmann_json_t] = std::tie(json, c);
   NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_FROM, ISOLOSS_CASE_FIELDS, steps))
+  c.updates_per_rollout = json.value("updates_per_rollout", 0);
 }
 
 }  // namespace isoloss::conformance

@@ -40,6 +40,9 @@ Declaration decode_declaration(const Json& json) {
   read("uniform_rows", declaration.uniform_rows);
   read("padding", declaration.padding);
   read("short_windows", declaration.short_windows);
+  read("short_batches", declaration.short_batches);
+  read("on_policy", declaration.on_policy);
+  read("scores_answers", declaration.scores_answers);
   read("equal_counts", declaration.equal_counts);
   read("empty_step", declaration.empty_step);
   read("reduction", declaration.reduction);

@@ -20,6 +20,15 @@ bool has_one_count_for_each_term(const Case& c) {
   return counts.size() == terms;
 }
 
+bool has_valid_answers(const Case& c) {
+  if (!record_of(c.objective).has_answers) return c.updates_per_rollout == 0;
+  const auto is_answered = [](const Step& step) {
+    return std::ranges::all_of(samples_in_order(step), [](const Sample& sample) { return sample.targets() > 0; });
+  };
+  const bool is_one_rollout = std::ssize(c.steps) <= c.updates_per_rollout && std::ranges::count(c.steps, c.steps[0]) == std::ssize(c.steps);
+  return std::ranges::all_of(c.steps, is_answered) && c.updates_per_rollout >= 0 && (c.updates_per_rollout <= 1 || is_one_rollout);
+}
+
 constexpr int kMostRanks = 256;
 
 bool is_valid(const Model& model) {
@@ -74,6 +83,7 @@ std::string Declaration::why_not(const std::string& name, const std::string& kin
 
 bool admits(const Declaration& declaration, const Case& c) {
   if (c.world_size() > declaration.max_world) return false;
+  if (!has_valid_answers(c)) return false;
   if (declaration.one_step && c.steps.size() > 1) return false;
   if (c.resume_after >= std::ssize(c.steps)) return false;
   if ((declaration.uniform_rows || c.uniform_shapes) && !c.evaluate && !has_uniform_rows(c)) return false;
@@ -101,6 +111,7 @@ std::optional<std::string> why_invalid(const Case& c) {
         return "a sample has fewer than two tokens, lists of different lengths, or a token outside the vocabulary";
     }
   }
+  if (!has_valid_answers(c)) return "a prompt has no answer, or the steps of a rollout differ";
   return std::nullopt;
 }
 

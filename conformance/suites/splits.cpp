@@ -23,7 +23,7 @@ std::optional<std::string> lacks_empty_micro_batches(const Declaration& declarat
   if (declaration.reduction != Reduction::kTokenMean)
     return "an empty micro-batch has no mean, and the reduction is batch-mean";
   if (record_of(usual_objective(declaration)).needs_unbroken_samples)
-    return "the declared loss needs a response in each sample";
+    return "under this loss, every sample has a target";
   return lacks_uneven_counts(declaration);
 }
 

@@ -85,7 +85,8 @@ Case draw_evaluation(const Declaration& declaration, bool ragged, Counts counts)
   // The first case has several batches on each rank. If it is ragged, one rank has a short batch more than the others.
   const int tail = !ragged ? 0 : is_first_case() ? 1 : between(1, round - 1);
   const int size = ((is_first_case() ? 2 : between(1, 2)) * round) + tail;
-  Case c = draw_case(declaration, {.accumulation_steps = size, .counts = counts, .objective = kCausalLm, .rows = 1});
+  const Objective objective = declaration.custom_model ? usual_objective(declaration) : kCausalLm;
+  Case c = draw_case(declaration, {.accumulation_steps = size, .counts = counts, .objective = objective, .rows = 1});
   c.reduction = Reduction::kTokenMean;
   return as_evaluation(c, samples_in_order(c.steps.front()), batch_size, world_size);
 }

@@ -82,7 +82,7 @@ class EvalTail(Loop):
 # Normalisation
 
 
-@catalogued("mean-of-means", "accumulation/uneven-tokens-* world/uneven-tokens-*")
+@catalogued("mean-of-means", "accumulation/uneven-tokens-* world/uneven-tokens-* accumulation/short-batch-*")
 class MeanOfMeans(Loop):
     def divisors(self, window, term):
         return [max(1, self.counts(batch)[term]) * len(window) * self.case.world_size for batch in window]
@@ -228,6 +228,12 @@ class BatchCoupled(Loop):
     def forward(self, input_ids, batch):
         logits = super().forward(input_ids, batch)
         return logits + (logits - logits.mean(0)) / 2
+
+
+@PLANTED.add("balanced-per-micro-batch", "objectives/load-balancing-*", fault="batch-coupled", **EVERYTHING)
+class BalancedPerMicroBatch(Loop):
+    def expert_counts(self, counts):
+        return counts
 
 
 @PLANTED.add("labels-shifted-twice", "accumulation/equal-tokens-update", fault="labels-misaligned")
@@ -381,6 +387,18 @@ class CountOfFirstStep(Loop):
         return [vars(self).setdefault(term, super().divisors(window, term)[0] / len(window)) * len(window)] * len(
             window
         )
+
+
+@uncatalogued("old-policy-follows", "objectives/rollout-*")
+class OldPolicyFollows(Loop):
+    def old_log_probs(self, current):
+        return current
+
+
+@uncatalogued("class-weights-not-counted", "objectives/token-classes-update")
+class ClassWeightsNotCounted(Loop):
+    def counts(self, batch):
+        return super().counts(batch | {"class_weights": batch.get("class_weights", torch.ones(1)) ** 0})
 
 
 @uncatalogued("count-plus-one", "accumulation/equal-tokens-*")

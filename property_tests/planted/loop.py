@@ -1,10 +1,13 @@
 """A right training loop with every feature, in small parts, so that a planted fault can replace just one."""
 
+import functools
+
 import torch
 import torch.distributed as dist
 
 from isoloss import objectives
 from isoloss.declaration import DTYPES, FEATURES, LOSSES
+from isoloss.objectives import answers, load_balancing
 
 EVERYTHING = {
     "dtypes": DTYPES,
@@ -56,6 +59,25 @@ class Loop:
             return output
 
         return objectives.named(self.case.objective).loss_sums(forward, batch, self.loss_dtype)
+
+    def expert_counts(self, counts):
+        return [over_ranks(sum(counts))] * len(counts)
+
+    def old_log_probs(self, current):
+        return vars(self).setdefault("rollout", current)
+
+    @torch.no_grad()
+    def after_first_pass(self, window):
+        """With what the loss needs to know of the whole step, or of the policy that gave the answers."""
+        forwards = [(functools.partial(Loop.forward, self, batch=batch), batch) for batch in window]
+        added = [{}] * len(window)
+        if self.case.objective == "load-balancing":
+            counts = [load_balancing.expert_counts(load_balancing.router_logits(*each)) for each in forwards]
+            added = [{"expert_counts": each} for each in self.expert_counts(counts)]
+        if self.case.updates_per_rollout > 1:
+            old = self.old_log_probs([answers.answer_log_probs(*each, torch.float32) for each in forwards])
+            added = [{"old_log_probs": own, "other_old_log_probs": other} for own, other in old]
+        return [batch | more for batch, more in zip(window, added, strict=True)]
 
     def backward(self, shares):
         """Gives the micro-batch's share of the loss, as the ranks' average counts it."""
@@ -160,7 +182,7 @@ class Loop:
             with torch.no_grad():
                 return self.case.report(self.evaluation_loss(self.windows()[0]), self.model)
         for done, window in enumerate(self.windows(), start=1):
-            self.step(window)
+            self.step(self.after_first_pass(window))
             if done == self.case.resume_after:
                 state = self.state()
                 self.build()

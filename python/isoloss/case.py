@@ -21,7 +21,7 @@ from isoloss.models import prepared
 from isoloss.objectives import means as right_means
 from isoloss.stages import Pipeline
 
-Sample = dict[str, list[Any]]
+Sample = dict[str, Any]
 Batch = dict[str, Tensor]
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -66,6 +66,9 @@ class Case:
         self.objective: str = self._case["objective"]
         self.terms: dict[str, float] = self._case["terms"]
         self.shifts_labels: bool = self._own_model.inputs.shifts if self._own_model else True
+        self.input_name: str = self._own_model.inputs.name if self._own_model else "input_ids"
+        self.ordinary_token: int = self._own_model.inputs.ids[1] if self._own_model else 1
+        self.updates_per_rollout: int = min(self._case.get("updates_per_rollout", 0), len(self._steps))
         self.label_smoothing: float = self._case["label_smoothing"]
         self.momentum: float = self._case["momentum"]
         self.lr_decay: float = self._case["lr_decay"]
@@ -84,7 +87,7 @@ class Case:
         self._texts: dict[str, str] = {}
         self.uniform_shapes: bool = self._case["uniform_shapes"]
         samples = self.samples() if self.uniform_shapes and not self._data else []
-        self._widths = {key: max(len(each[key]) for each in samples) for key in (samples[0] if samples else ())}
+        self._widths = {key: max(len(each[key]) for each in samples) for key, first in (samples[0] if samples else {}).items() if isinstance(first, list)}
 
         plan = self._case["pipeline"] or _ONE_STAGE | {"schedule": declaration.schedules[0]}
         replicas = len(self._steps[0])
@@ -132,7 +135,7 @@ class Case:
     def samples(self) -> list[Sample]:
         """The samples of all ranks, for a framework that splits them itself and gives micro-batch k to rank k mod W."""
         return [
-            copy.deepcopy(sample) if self._data else {key: list(values) for key, values in sample.items()}
+            copy.deepcopy(sample) if self._data else {key: copy.copy(values) for key, values in sample.items()}
             for step in self._steps
             for turn in itertools.zip_longest(*step, fillvalue=[])
             for micro_batch in turn
@@ -182,12 +185,12 @@ class Case:
         """Stops the case with an `error` if a framework's loader feeds `model` other micro-batches than `windows()`."""
         if self._data:
             return
-        due = iter([batch["input_ids"] for window in self.windows() for batch in window])
+        due = iter([batch[self.input_name] for window in self.windows() for batch in window])
 
         def compare(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if not module.training:
                 return
-            given, wanted = args[0] if args else kwargs["input_ids"], next(due, None)
+            given, wanted = args[0] if args else kwargs[self.input_name], next(due, None)
             # A loader may pad further.
             if wanted is None or not torch.equal(given[:, : wanted.shape[1]], wanted):
                 raise SetupError("the framework's loader did not give this rank the case's micro-batches in order")

@@ -27,6 +27,7 @@ FEATURES = (
     "evaluation",
     "tied-stages",
     "checkpointing",
+    "rollouts",
 )
 
 
@@ -44,6 +45,9 @@ class Declaration:
     uniform_shapes: bool = False
     padding: Literal["any", "right"] = "any"
     short_windows: bool = True
+    short_batches: bool = False
+    on_policy: bool = False
+    scores_answers: bool = False
     equal_counts: bool = False
     empty_step: bool = False
     stages: int | None = None

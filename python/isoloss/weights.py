@@ -58,7 +58,8 @@ def by_name(model: nn.Module, gradient: dict[int, Tensor], sample_size: int | No
 
 def _added_to(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """The trained parameters that are not the case's. A wrapper changes their names, but not their order."""
-    known = {id(parameter) for _, parameter in _held_by(model)}
+    # peft trains a copy of a head, which comes after the head itself and has its name.
+    known = {id(parameter) for parameter in dict(reversed(list(_held_by(model)))).values()}
     added = ((name, each) for name, each in model.named_parameters() if each.requires_grad and id(each) not in known)
     return ((f"added.{index}.{name.rpartition('.')[2]}", each) for index, (name, each) in enumerate(added))
 

@@ -12,6 +12,10 @@ class Adapter:
     subclasses: tuple[tuple[str, str], ...] = ()
 
 
+def _of_trl(module: str, trainer: str) -> Adapter:
+    return Adapter(module, f"TRL {trainer}", ("trl", "transformers", "accelerate"), ((trainer, "trainer"),))
+
+
 ADAPTERS = {
     "engine": Adapter("engine", "isoloss's own reference engine"),
     "ddp": Adapter("ddp", "PyTorch DistributedDataParallel"),
@@ -19,9 +23,12 @@ ADAPTERS = {
     "hf-trainer": Adapter(
         "hf_trainer", "Hugging Face Trainer", ("transformers", "accelerate"), (("Trainer", "trainer"),)
     ),
-    "trl-sft": Adapter(
-        "trl_sft", "TRL SFTTrainer", ("trl", "transformers", "accelerate"), (("SFTTrainer", "trainer"),)
-    ),
+    "trl-sft": _of_trl("trl_sft", "SFTTrainer"),
+    "trl-dpo": _of_trl("trl_dpo", "DPOTrainer"),
+    "trl-kto": _of_trl("trl_kto", "KTOTrainer"),
+    "trl-reward": _of_trl("trl_reward", "RewardTrainer"),
+    "trl-grpo": _of_trl("trl_grpo", "GRPOTrainer"),
+    "trl-rloo": _of_trl("trl_rloo", "RLOOTrainer"),
     "deepspeed": Adapter("deepspeed_zero", "DeepSpeed, ZeRO stages 0 to 3", ("deepspeed",)),
     "accelerate": Adapter("accelerate_loop", "Hugging Face Accelerate", ("accelerate",)),
     "lightning": Adapter(

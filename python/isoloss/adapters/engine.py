@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import isoloss
 from isoloss import messages
-from isoloss.declaration import DTYPES, FEATURES, SCHEDULES
+from isoloss.declaration import DTYPES, FEATURES, LOSSES, SCHEDULES
 from isoloss.native import native_file
 
 torch.ops.load_library(str(native_file("libisoloss_engine_worker.so")))
@@ -25,7 +25,7 @@ def groups(grid: tuple[tuple[int, ...], ...]) -> tuple[str, ...]:
 @isoloss.subject(
     variant="distributed",
     dtypes=DTYPES,
-    losses="causal-lm log-probs reward ppo-actor ppo-critic advantages",
+    losses=LOSSES,
     features=FEATURES,
     stages=4,
     schedules=SCHEDULES,

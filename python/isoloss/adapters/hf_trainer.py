@@ -8,7 +8,7 @@ from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, Trai
 import isoloss
 from isoloss.adapters.trainer_collator import collator_of
 from isoloss.adapters.trainer_options import FEATURES, LACKS, configured
-from isoloss.adapters.trainer_run import RESOLUTION, run, trainer_class, training_arguments
+from isoloss.adapters.trainer_run import RESOLUTION, lora_config, run, trainer_class, training_arguments
 
 TRAINING = tuple(feature for feature in FEATURES if feature != "resume")
 RESUMING = ("momentum", "schedule", "resume")
@@ -21,7 +21,12 @@ def build(case: isoloss.Case, **more: Any) -> Any:
         more["ddp_find_unused_parameters"] = True
     model = case.model()  # Before the arguments, under which ZeRO-3 would shard it as it is built.
     arguments = training_arguments(case, kind, **more)
-    return trainer(model=model, args=arguments, train_dataset=case.samples(), data_collator=collator_of(case, model))
+    collator = collator_of(case, model)
+    if case.options["peft"] is not None:
+        import peft
+
+        model = peft.get_peft_model(model, lora_config(case, model))
+    return trainer(model=model, args=arguments, train_dataset=case.samples(), data_collator=collator)
 
 
 def configure(features: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
@@ -29,7 +34,7 @@ def configure(features: tuple[str, ...], options: dict[str, Any]) -> dict[str, A
     return configured(options, Trainer, TrainingArguments, features, lacks)
 
 
-declare = functools.partial(isoloss.subject, model="hf", uniform_rows=True, loss_resolution=RESOLUTION)
+declare = functools.partial(isoloss.subject, model="hf", uniform_rows=True, short_batches=True, loss_resolution=RESOLUTION)
 
 
 @declare(variant="training", cases=4, configure=functools.partial(configure, TRAINING))

@@ -48,6 +48,10 @@ def configure(stage: int, features: tuple[str, ...], options: dict[str, Any]) ->
         if isinstance(options.get(dtype), bool):
             is_wanted = options.pop(dtype)
             kept = {each: changes for each, changes in kept.items() if (each == dtype) == is_wanted}
+    if options.get("peft") is not None:  # The model of a 16-bit case has no layer to adapt.
+        if kept and "fp32" not in kept:
+            raise refusal("peft", "LoRA is checked in fp32, and the options ask for 16 bits")
+        kept = {dtype: changes for dtype, changes in kept.items() if dtype == "fp32"}
     if not kept:
         return None
     has_fp16 = "fp16" in kept

@@ -4,9 +4,11 @@ import dataclasses
 import difflib
 import inspect
 import tempfile
+from collections.abc import Mapping
 from typing import Any
 
 import isoloss
+from isoloss.adapters import ADAPTERS
 from isoloss.adapters.option_rules import (
     CLIPPING,
     NEEDS_GPU,
@@ -19,6 +21,7 @@ from isoloss.adapters.option_rules import (
     reason_for,
     refusal,
 )
+from isoloss.declaration import LOSSES
 
 FEATURES = ("output-forms", "unused-output", "unused-parameter", "clipping", "momentum", "schedule", "resume")
 LACKS = {
@@ -28,9 +31,7 @@ LACKS = {
     "dynamic-scale": "Trainer scales an fp16 loss only on a GPU, and TrainingArguments has no field for the factor",
     "evaluation": "the variant evaluation checks it",
     "pipeline": "Trainer has no pipeline parallelism",
-} | dict.fromkeys(
-    ("log-probs", "reward", "ppo-actor", "ppo-critic", "advantages"), "this trainer computes no RLHF loss"
-)
+} | dict.fromkeys((*LOSSES, "rollouts"), "this trainer has another loss")
 FIXES = {"eval-tail": "CountingTrainer in isoloss's examples/custom_trainer.py evaluates in that way."}
 
 _OVERRIDDEN = {
@@ -44,15 +45,15 @@ _HONOURED = (
     "*_checkpointing *_checkpointing_kwargs torch_compile* torch_empty_cache_steps accelerator_config "
     "ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph "
     "prediction_loss_only eval_do_concat_batches eval_use_gather_object eval_accumulation_steps "
-    "restore_callback_states_from_checkpoint include_num_input_tokens_seen skip_memory_metrics log_level* "
-    "padding_free pad_to_multiple_of"
+    "restore_callback_states_from_checkpoint include_num_input_tokens_seen skip_memory_metrics log_level*"
 )
 _HONOURED_ON_GPU = "fsdp fsdp_config use_liger_kernel liger_kernel_config activation_offloading"
 _REFUSED = {
     NEEDS_GPU: _HONOURED_ON_GPU,
-    "the reference is the plain cross-entropy": "loss_type neftune_noise_alpha router_aux_loss_coef",
+    "the reference is the plain cross-entropy": "neftune_noise_alpha",
+    "a case has too few steps for the reference policy to be synchronised": "sync_ref_model ref_model_*",
     "each case brings its own samples, tokenized, labelled and in order": (
-        "*packing* max_length truncation_mode shuffle_dataset dataset_* *_only_loss chat_template_path *_token "
+        "eval_packing max_length truncation_mode shuffle_dataset dataset_* *_only_loss chat_template_path *_token "
         "train_sampling_strategy group_by_length length_column_name data_seed dataloader_* remove_unused_columns"
     ),
     "each case builds its own model; --model chooses another": "model_init_kwargs trust_remote_code",
@@ -80,7 +81,21 @@ _IN_EFFECT = {
     "max_length": None,
     "dataset_kwargs": {"skip_prepare_dataset": True},
     "remove_unused_columns": False,
+    "shuffle_dataset": False,
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class Fields:
+    """Patterns of the fields that a trainer's arguments add to TrainingArguments."""
+
+    honoured: str = ""
+    of_objective: str = ""  # these are honoured too, and make the subject its own reference
+    overridden: str = ""  # as a part of the split
+    refused: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by the reason
+
+
+_NO_FIELDS = Fields()
 
 
 def _is_honoured(name: str) -> bool:
@@ -109,8 +124,8 @@ def _check_fields(given: dict[str, Any], kind: Any) -> None:
     fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
     for name, value in given.items():
         if name not in fields:
-            close = difflib.get_close_matches(name, [*fields, "trainer", "collator"], n=1)
-            remedy = f"did you mean {close[0]}?" if close else "give one of its fields, trainer or collator"
+            close = difflib.get_close_matches(name, [*fields, "trainer", "collator", "peft"], n=1)
+            remedy = f"did you mean {close[0]}?" if close else "give one of its fields, trainer, collator or peft"
             raise isoloss.UsageError(f"--option {name}: {kind.__name__} has no such field; {remedy}")
         for types, allowed, words in (
             ((bool, bool | None), (bool,), "true or false"),
@@ -127,6 +142,7 @@ def _check_values(arguments: dict[str, Any], kind: Any) -> None:
         raise isoloss.UsageError(f"--option label_smoothing_factor must be in [0, 1), but is {smoothing}")
     # Asking whether the GPU has TF32 would start CUDA, which the forked ranks could then not use.
     tried = {name: value for name, value in arguments.items() if not name.startswith("torch_compile")}
+    tried["per_device_train_batch_size"] = max(1, arguments.get("num_generations", 8))
     with tempfile.TemporaryDirectory() as folder:
         try:
             kind(output_dir=folder, use_cpu=True, bf16=False, report_to="none", **tried)
@@ -140,13 +156,29 @@ def _check_trainer(name: str, base: type) -> None:
     if not (isinstance(found, type) and issubclass(found, base)):
         raise isoloss.UsageError(f"--option trainer: '{name}' must be a subclass of {base.__name__}")
     of_trl = [each.__name__ for each in found.__mro__ if each.__module__.startswith("trl.") and issubclass(each, base)]
-    if of_trl and of_trl[0] != "SFTTrainer":
-        raise isoloss.UsageError(
-            f"'{name}' is a {of_trl[0]}, which trains on other data than a case's tokens and labels; "
-            "check its loss in a loop of your own, as docs/your-loop.md shows"
-        )
-    if of_trl and base.__name__ != "SFTTrainer":
-        raise isoloss.UsageError(f"--option trainer: '{name}' is an SFTTrainer; check trl-sft with it")
+    if not of_trl or base.__name__ in of_trl:
+        return
+    subjects = [subject for subject, each in ADAPTERS.items() for known, _ in each.subclasses if known in of_trl]
+    if subjects:
+        raise isoloss.UsageError(f"--option trainer: '{name}' is a subclass of {of_trl[0]}; check {subjects[0]} with it")
+    raise isoloss.UsageError(
+        f"'{name}' is a subclass of {of_trl[0]}, which trains on other data than a case's; run your script under `isoloss vary`"
+    )
+
+
+def _lora_fields(given: object) -> dict[str, Any] | None:
+    if given is None:
+        return None
+    if given != "lora" and not isinstance(given, dict):
+        raise isoloss.UsageError(f"--option peft must be lora, or a JSON object of LoraConfig's fields, but is {given!r}")
+    import peft
+
+    fields = given if isinstance(given, dict) else {}
+    try:
+        peft.LoraConfig(**fields)
+    except (TypeError, ValueError) as error:
+        raise isoloss.UsageError(f"--option peft: LoraConfig refuses it: {error}") from None
+    return fields
 
 
 def _check_collator(name: str) -> None:
@@ -161,22 +193,23 @@ def _check_collator(name: str) -> None:
 
 
 def configured(
-    options: dict[str, Any], base: type, kind: Any, features: tuple[str, ...], lacks: dict[str, str]
+    options: dict[str, Any], base: type, kind: Any, features: tuple[str, ...], lacks: dict[str, str], own: Fields = _NO_FIELDS
 ) -> dict[str, Any]:
     """The declaration's keywords for these options. `base` is the trainer's class, and `kind` that of its arguments."""
     given = dict(options)
     trainer, collator = (str(given.pop(name, "")) for name in ("trainer", "collator"))
+    lora = _lora_fields(given.pop("peft", None))
     _check_fields(given, kind)
     if "deepspeed" in given:
         raise isoloss.UsageError("--option deepspeed: check hf-trainer-deepspeed, with --option config=FILE.json")
     notes, arguments = [], {}
     for name, value in given.items():
-        if reason := reason_for(name, _OVERRIDDEN):
+        if reason := reason_for(name, _OVERRIDDEN) or reason_for(name, {SPLIT: own.overridden}):
             notes.append(f"{name} is overridden: {reason}.")
-        elif _is_honoured(name):
+        elif _is_honoured(name) or is_among(name, f"{own.honoured} {own.of_objective}"):
             arguments[name] = value
         elif not _is_in_effect(name, value, kind):
-            raise refusal(name, reason_for(name, _REFUSED) or NO_EFFECT)
+            raise refusal(name, reason_for(name, own.refused) or reason_for(name, _REFUSED) or NO_EFFECT)
     if "accelerator_config" in arguments:
         arguments["accelerator_config"], names = _without_split(arguments["accelerator_config"])
         notes += [f"{name} is overridden: {SPLIT}." for name in names]
@@ -200,8 +233,16 @@ def configured(
         _check_trainer(trainer, base)
         notes.append(f"{trainer} runs with plain SGD, the case's schedule and the samples in order.")
         dropped["output-forms"] = "a subclass may rely on the model's own output"
+    if lora is not None:
+        if "fp32" not in dtypes:
+            raise refusal("bf16", "the model of a 16-bit case has no layer for LoRA to adapt")
+        dtypes = ("fp32",)
+        notes.append("LoRA starts from random weights, so that both of its matrices get a gradient.")
+        dropped |= dict.fromkeys(("output-forms", "unused-output", "unused-parameter"), "only LoRA's weights are trained")
+    is_own = lora is not None or any(is_among(name, own.of_objective) for name in arguments)
     return {
-        "options": {"arguments": arguments, "trainer": trainer, "collator": collator},
+        "options": {"arguments": arguments, "trainer": trainer, "collator": collator, "peft": lora},
+        "objective": "own" if is_own else None,
         "dtypes": dtypes,
         "label_smoothing": smoothing,
         "notes": tuple(notes),

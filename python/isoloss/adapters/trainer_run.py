@@ -1,4 +1,4 @@
-"""Runs a case on Hugging Face Trainer or a subclass. Its three adapters differ in how they build the trainer."""
+"""Runs a case on Hugging Face Trainer or a subclass. Its adapters differ in how they build the trainer."""
 
 import contextlib
 import inspect
@@ -59,8 +59,7 @@ def setting_up(case: isoloss.Case) -> Iterator[None]:
             found = isoloss.load(case.options["trainer"])
             raise isoloss.SetupError(
                 f"building {found.__name__} raised {described(error, found)} with transformers "
-                f"{transformers.__version__}: give a subclass that needs no arguments but model, args, train_dataset "
-                "and data_collator"
+                f"{transformers.__version__}: give a subclass that needs no arguments but those of its base class"
             ) from None
         cause = f"{type(error).__name__}: {str(error).strip().partition(os.linesep)[0]}"
         raise isoloss.SetupError(
@@ -75,7 +74,7 @@ def training_arguments(case: isoloss.Case, kind: Any, **more: Any) -> Any:
     if case.has_own_data:
         more["remove_unused_columns"] = False
     batch_size = case.micro_batch_size
-    arguments = kind(
+    settings = dict(
         output_dir=str(case.folder),
         use_cpu=case.device.type == "cpu",
         per_device_train_batch_size=batch_size,
@@ -93,11 +92,21 @@ def training_arguments(case: isoloss.Case, kind: Any, **more: Any) -> Any:
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **(more | case.options["arguments"]),
     )
+    arguments = kind(**settings | more | case.options["arguments"])
     if arguments.world_size != case.world_size:
         raise isoloss.SetupError(f"Trainer sees {arguments.world_size} of the {case.world_size} ranks")
     return arguments
+
+
+def lora_config(case: isoloss.Case, model: Any) -> Any:
+    """peft's own start, with one matrix at 0, would leave the other without a gradient and the policy its own reference."""
+    import peft
+
+    is_causal = model.get_output_embeddings() is not None and case.shifts_labels
+    task = "CAUSAL_LM" if is_causal else "SEQ_CLS" if "ForSequenceClassification" in type(model).__name__ else None
+    usual = {"r": 4, "target_modules": "all-linear", "task_type": task}
+    return peft.LoraConfig(**usual | case.options["peft"] | {"init_lora_weights": False})
 
 
 def trainer_class(case: isoloss.Case, default: Any) -> Any:
@@ -120,7 +129,9 @@ def trainer_class(case: isoloss.Case, default: Any) -> Any:
                 )
             return self.lr_scheduler
 
-        def _get_train_sampler(self, *_: Any, **__: Any) -> Any:
+        def _get_train_sampler(self, *arguments: Any, **keywords: Any) -> Any:
+            if case.updates_per_rollout:  # That sampler repeats each prompt, and is in order already.
+                return super()._get_train_sampler(*arguments, **keywords)
             return torch.utils.data.SequentialSampler(self.train_dataset)
 
     return PlainSgd
@@ -132,7 +143,7 @@ def expect_order(case: isoloss.Case, trainer: Any) -> None:
     case.expect_inputs(probe)
 
     def checked(samples: list[Any]) -> Any:
-        probe(case.collate(samples)["input_ids"])
+        probe(case.collate(samples)[case.input_name])
         return collate(samples)
 
     trainer.data_collator = checked
@@ -142,14 +153,16 @@ def expect_own_steps(case: isoloss.Case, trainer: Any) -> None:
     if not case.options["trainer"]:
         return
     found = isoloss.load(case.options["trainer"])
-    expect_first_step(trainer, "training_step", found, lambda _: OTHER_DATA)
+    has_answers = "other_ids" in case.samples()[0] if not case.has_own_data else False
+    other_data = "it gets only its base class's usual columns; run your script under `isoloss vary`" if has_answers else OTHER_DATA
+    expect_first_step(trainer, "training_step", found, lambda _: other_data)
     in_evaluation = "in evaluation, compute_loss must honour return_outputs; --variant training checks training alone"
     expect_first_step(
         trainer, "prediction_step", found, lambda error: OTHER_DATA if isinstance(error, KeyError) else in_evaluation
     )
 
 
-def run(case: isoloss.Case, build: Callable[[isoloss.Case], Any], factor_of: FactorOf | None = None) -> None:
+def run(case: isoloss.Case, build: Callable[[isoloss.Case], Any], factor_of: FactorOf | None = None, expect: Callable[[isoloss.Case, Any], None] = expect_order) -> None:
     with setting_up(case):
         trainer = build(case)
     expect_own_steps(case, trainer)
@@ -157,7 +170,7 @@ def run(case: isoloss.Case, build: Callable[[isoloss.Case], Any], factor_of: Fac
         case.report(trainer.evaluate(trainer.train_dataset)["eval_loss"], trainer.model_wrapped)
         return
     if not case.has_own_data:
-        expect_order(case, trainer)
+        expect(case, trainer)
     trainer.add_callback(Report(case, trainer, factor_of))
     trainer.train()
     if case.resume_after:

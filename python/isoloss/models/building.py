@@ -14,8 +14,7 @@ from isoloss.errors import SetupError
 
 Builder = Callable[[], nn.Module]  # It can be pickled.
 
-_RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|jitter")
-_ROUTER_LOSS_WEIGHT = re.compile(r"(router_\w+|aux|moe)_loss_(coef|weight|alpha)")
+_RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|jitter|mask_(time|feature)_prob|stochastic_depth|drop_connect")
 _EMBEDDING_SPREAD = 0.3
 _GAIN = 0.6
 
@@ -81,42 +80,28 @@ def _switch_off_randomness(model: nn.Module) -> None:
             settings["use_cache"] = False
 
 
-def _switch_off_router_loss(model: nn.Module) -> None:
-    for settings in settings_of(model):
-        settings |= dict.fromkeys(filter(_ROUTER_LOSS_WEIGHT.fullmatch, map(str, settings)), 0.0)
-
-
-def router_loss_weights(model: nn.Module) -> list[str]:
-    """The settings that give weight to the loss which balances the model's experts, if it has any."""
-    if not any(re.search(r"expert|router|moe", name, re.IGNORECASE) for name, _ in model.named_parameters()):
-        return []
-    names = (name for settings in settings_of(model) for name, value in settings.items() if _is_positive(value))
-    return sorted(set(filter(_ROUTER_LOSS_WEIGHT.fullmatch, names)))
-
-
-def _is_positive(value: object) -> bool:
-    return isinstance(value, int | float) and value > 0
-
-
 def as_given(builder: Builder) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return builder().float()
 
 
-def adapted(model: nn.Module, style: str) -> nn.Module:
+def adapted(model: Any, style: str) -> nn.Module:
     _switch_off_randomness(model)
-    _switch_off_router_loss(model)
-    return (LogitsOnly(model) if style == "plain" and is_hugging_face(model) else model).train()
+    if is_hugging_face(model) and "ForSequenceClassification" in type(model).__name__:
+        # A decoder reads its result at the last token that is not this one.
+        model.config.get_text_config().pad_token_id = 0
+    ready: nn.Module = LogitsOnly(model) if style == "plain" and is_hugging_face(model) else model
+    return ready.train()
 
 
 @torch.no_grad()
-def redraw_weights(model: nn.Module) -> None:
+def redraw_weights(model: nn.Module, vocab_size: int) -> None:
     """The usual initial weights give every token nearly the same loss, which hides a wrong weighting of tokens."""
     generator = torch.Generator().manual_seed(0)
-    vocab_size = vocab_size_of(model)
     for parameter in model.parameters():
         if parameter.dim() > 1 and parameter.requires_grad and parameter.numel():
             is_embedding = parameter.dim() == 2 and len(parameter) == vocab_size
-            spread = _EMBEDDING_SPREAD if is_embedding else _GAIN / math.sqrt(max(parameter.shape[-2:]))
+            inputs = parameter[0].numel() if parameter.dim() == 4 else max(parameter.shape[-2:])
+            spread = _EMBEDDING_SPREAD if is_embedding else _GAIN / math.sqrt(inputs)
             parameter.normal_(0, spread, generator=generator)

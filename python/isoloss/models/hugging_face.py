@@ -3,6 +3,7 @@
 import copy
 import difflib
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,11 +26,19 @@ _KINDS = {
     "AutoModelForMaskedLM": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
 }
+_CLASSIFIERS = {
+    "AutoModelForSequenceClassification": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    "AutoModelForTokenClassification": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+    "AutoModelForQuestionAnswering": modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
+    "AutoModelForImageClassification": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+    "AutoModelForAudioClassification": modeling_auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES,
+}
 _MOST_SHRUNK_VALUES = 30_000_000
 
 
 def architectures() -> list[str]:
-    names = {name for kind in _KINDS.values() for name in kind.values()}
+    entries = (entry for kind in (_KINDS | _CLASSIFIERS).values() for entry in kind.values())
+    names = {name for entry in entries for name in ([entry] if isinstance(entry, str) else entry)}
     # Not dir(transformers), which takes half a second.
     names |= {name for name in transformers.__all__ if name.endswith("DoubleHeadsModel")}
     return sorted(names, key=str.lower)
@@ -40,7 +49,7 @@ def _by_class_name(name: str) -> tuple[Any, Any]:
     if name not in known:
         close = " or ".join(difflib.get_close_matches(name, known, n=2)) or "one like LlamaForCausalLM"
         raise SetupError(
-            f"transformers {transformers.__version__} has no language model class '{name}'; "
+            f"transformers {transformers.__version__} has no language model or classifier '{name}'; "
             f"give {close}, a hub id, a folder or FILE.py:FUNCTION"
         )
     try:
@@ -78,7 +87,8 @@ def _needs_trust(name: str) -> SetupError:
 def _class_of(name: str, config: Any, trust_remote_code: bool) -> Any:
     """The class that the checkpoint names. Only if it names none does its model type decide."""
     named = (config.architectures or [None])[0]
-    remote = [reference for kind, reference in getattr(config, "auto_map", {}).items() if kind in _KINDS]
+    kinds = _CLASSIFIERS if re.search("Classification|QuestionAnswering", named or "") else _KINDS
+    remote = [reference for kind, reference in getattr(config, "auto_map", {}).items() if kind in kinds]
     own = [reference for reference in remote if named in (None, reference.rpartition(".")[2])]
     is_built_in = named in architectures()
     if trust_remote_code and (own or (remote and is_built_in)):
@@ -90,8 +100,8 @@ def _class_of(name: str, config: Any, trust_remote_code: bool) -> Any:
     of_type = [kind[config.model_type] for kind in _KINDS.values() if config.model_type in kind]
     if named or not of_type:
         raise SetupError(
-            f"'{name}' is a {named or config.model_type + ' model'}, and only causal, masked and sequence-to-sequence "
-            "language models can be checked; give one of those"
+            f"'{name}' is a {named or config.model_type + ' model'}, and only language models, classifiers and "
+            "question-answering models can be checked; give one of those"
         )
     return getattr(transformers, of_type[0])
 
@@ -142,12 +152,14 @@ def _pretrained_builder(model_class: Any, name: str, trust_remote_code: bool) ->
     return functools.partial(build, local_files_only=True)
 
 
-def attempts(name: str, real_weights: bool, trust_remote_code: bool) -> list[Callable[[], Builder]]:
+def attempts(name: str, real_weights: bool, trust_remote_code: bool, one_score: bool) -> list[Callable[[], Builder]]:
     """Ways to get a builder of the model, to be tried in turn."""
     is_class_name = name.isidentifier() and not name.islower() and not Path(name).exists()
     if is_class_name and real_weights:
         raise SetupError(f"the class {name} has no weights; give --real-weights a hub id or a folder")
     model_class, config = _by_class_name(name) if is_class_name else _by_repository(name, trust_remote_code)
+    if one_score and is_class_name:
+        config.num_labels = 1
     if real_weights:
         return [functools.partial(_pretrained_builder, model_class, name, trust_remote_code)]
     forms = list(shrunk(config))

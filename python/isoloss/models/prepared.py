@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from isoloss import files, weights
-from isoloss.models import building
+from isoloss.models import building, router
 from isoloss.models.inputs import Inputs
 
 
@@ -30,6 +30,8 @@ class Prepared:
     sample_size: int | None  # how many values of each tensor are reported, if not all
     has_float64: bool
     has_remote_code: bool
+    router_weights: dict[str, float]  # none if the router loss is off
+    is_coupled: bool  # a sample's loss depends on the others in its batch
 
     def save(self, builder: building.Builder, model: nn.Module) -> None:
         folder = Path(self.folder)
@@ -54,6 +56,7 @@ class Prepared:
 
     def model(self) -> nn.Module:
         model = building.adapted(building.as_given(self.builder()), self.style)
+        router.switch(model, self.router_weights)
         saved = torch.load(Path(self.folder) / "tensors.pt", mmap=True, weights_only=True)
         for name, tensor in _tensors(model).items():
             tensor.copy_(saved[name])

@@ -30,6 +30,9 @@ _LIMITS = [
         (r"rotary_dim|attention_window|.*d_state|.*state_size|.*chunk_size|.*(time_step|dt)_rank", 8),
         (r".*(hidden|intermediate|embedding|embed|ffn|bottleneck|mlp|proj|projection|pooler_fc)_(size|dim).*", _WIDTH),
         (r"d_(model|ff|inner|embed)|n_(embd|embed|inner)|dim|dff|dim_ff|emb_dim|.*_width", _WIDTH),
+        (r"image_size", 64),
+        (r"conv_dim|num_mel_bins|max_length|embedding_dimension", _WIDTH),
+        (r"depths", 1),
         (r".*(lora_|adapter_|low)rank", _WIDTH),
     )
 ]

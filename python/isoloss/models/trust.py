@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from isoloss.errors import Unsupported
-from isoloss.models.inputs import NO_TARGET, Inputs, Sample, collate
-from isoloss.models.reference import Reference, forward, row_sums, take_gradient
+from isoloss.models.inputs import NO_TARGET, Sample, collate
+from isoloss.models.reference import Reference, take_gradient
 
 # The runner judges no step whose reference is noisier than this.
 _LOSS_NOISE = 1e-5
@@ -42,50 +42,64 @@ def _agree(one: Result, other: Result) -> bool:
     )
 
 
-def _probe(reference: Reference, inputs: Inputs, split: bool = False, further_padding: int = 0) -> Result:
-    batches = [[inputs.translate(sample)] for sample in _PROBE]
-    shares = [1.0] * len(batches)
+def _probe(reference: Reference, split: bool = False, further_padding: int = 0) -> Result:
+    batches = [[reference.inputs.translate(sample)] for sample in _PROBE]
+    shares = torch.ones(1, len(batches))
     sums = reference.split(batches, shares) if split else reference.unsplit(batches, shares, further_padding)
     return sums, take_gradient(reference.model)
 
 
-def _with_convention(model: nn.Module, inputs: Inputs) -> Inputs:
+def _own_loss_and_mean(reference: Reference) -> tuple[Tensor, Tensor]:
+    batch = collate([reference.inputs.translate(sample) for sample in _PROBE])
+    logits, loss = reference.forward(batch)
+    assert loss is not None
+    if not loss.isfinite().all():
+        raise Unsupported("its loss is not finite")
+    return loss, reference.mean(logits, batch)
+
+
+def has_plain_loss(reference: Reference) -> bool:
+    """Whether the model's own loss is the usual one of its logits, and no more."""
+    loss, mean = _own_loss_and_mean(reference)
+    return loss.numel() == 1 and bool(torch.isclose(loss, mean, rtol=_LOSS_NOISE))
+
+
+def with_convention(reference: Reference) -> Reference:
     """Learns from the model's own loss whether it shifts its labels."""
-    for shifts in (False,) if inputs.decoder else (True, False):
-        candidate = dataclasses.replace(inputs, shifts=shifts)
-        batch = collate([candidate.translate(sample) for sample in _PROBE])
-        targets = (batch["labels"][:, int(shifts) :] != NO_TARGET).sum()
-        logits, loss = forward(model, "hf", batch)
-        assert loss is not None
-        if not loss.isfinite().all():
-            raise Unsupported("its loss is not finite")
-        mean = row_sums(logits, batch["labels"], shifts).sum() / targets
-        if loss.numel() == 1 and torch.isclose(loss, mean, rtol=_LOSS_NOISE):
+    for shifts in (True, False) if reference.inputs.shifts else (False,):
+        candidate = dataclasses.replace(reference, inputs=dataclasses.replace(reference.inputs, shifts=shifts))
+        if has_plain_loss(candidate):
             return candidate
-    raise Unsupported("its own loss is not the mean cross-entropy of its logits")
+    usual = "squared error" if reference.inputs.task == "scores" else "cross-entropy"
+    raise Unsupported(f"its own loss is not the mean {usual} of its logits")
 
 
-def trusted_inputs(model: nn.Module, style: str, inputs: Inputs) -> tuple[Inputs, Result]:
-    """The inputs that suit the model, and what it gave for them. Raises Unsupported with the reason."""
-    if style == "hf":
-        inputs = _with_convention(model, inputs)
-    reference = Reference(model, style, inputs.shifts)
-    whole = _probe(reference, inputs)
+def has_batch_norm(reference: Reference) -> bool:
+    """A classifier that has is judged all the same: its verdict then says that its loss is defined on the micro-batch."""
+    modules = reference.model.modules()
+    return not reference.inputs.is_per_token and any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in modules)
+
+
+def trusted_result(reference: Reference) -> Result:
+    """What the model gives for a few samples. Raises Unsupported, with the reason, if that cannot be relied on."""
+    whole = _probe(reference)
     if not 0 < _norm([whole[0]]) * _norm([*whole[1].values()]) < math.inf:
         raise Unsupported("its loss or gradient is zero or not finite")
-    if _agree(whole, _probe(reference, inputs, split=True)) and _agree(whole, _probe(reference, inputs, False, 11)):
-        return inputs, whole
-    if not _agree(whole, _probe(reference, inputs)):
+    padding = 0 if reference.inputs.has_one_shape else 11
+    if _agree(whole, _probe(reference, split=not has_batch_norm(reference))) and _agree(whole, _probe(reference, False, padding)):
+        return whole
+    if not _agree(whole, _probe(reference)):
         raise Unsupported("it gives another result each time, even without dropout")
-    if not _agree(whole, _probe(reference, inputs, further_padding=11)):
+    if not _agree(whole, _probe(reference, False, padding)):
         raise Unsupported("a sample's loss or gradient depends on the padding after it")
     raise Unsupported("a sample's loss or gradient depends on the other samples in its batch")
 
 
-def has_float64(model: nn.Module, style: str, inputs: Inputs, in_fp32: Result) -> bool:
+def has_float64(reference: Reference, in_fp32: Result) -> bool:
     """Leaves the model in float64."""
     try:
-        sums, gradient = _probe(Reference(model.double(), style, inputs.shifts), inputs)
+        reference.model.double()
+        sums, gradient = _probe(reference)
     except Exception:
         return False
     # A float64 mask that is cast to fp32 on its way makes NaN of a padded row.

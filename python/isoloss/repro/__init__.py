@@ -19,7 +19,7 @@ import torch.distributed as dist
 from isoloss import objectives
 from isoloss.case import Case
 from isoloss.loaded import Subject
-from isoloss.objectives import means, predictions
+from isoloss.objectives import means
 from isoloss.repro.users_code import model_facts, users_source
 
 _QUANTITIES = ("loss", "update", "replicas", "finite", "steps", "scale")
@@ -36,9 +36,21 @@ def _require(holds: object) -> str:
     return ""
 
 
-def _functions(*modules: Any) -> str:
-    own = (each for module in modules for each in vars(module).values() if inspect.getmodule(each) is module)
-    return "\n\n".join(inspect.getsource(each) for each in own if inspect.isfunction(each))
+def _functions(*roots: Any) -> str:
+    """The source of these functions, after that of the others of isoloss that they call."""
+    found: dict[Any, str] = {}
+
+    def add(function: Any) -> None:
+        source = inspect.getsource(function)
+        for name in re.findall(r"(?<![.\w])\w+(?=\()", source):
+            called = function.__globals__.get(name)
+            if inspect.isfunction(called) and called is not function:
+                add(called)
+        found.setdefault(function, source)
+
+    for root in roots:
+        add(root)
+    return "\n\n".join(found.values())
 
 
 def _template(name: str) -> str | None:
@@ -67,7 +79,6 @@ def script_for(subject: Subject, request: dict[str, Any]) -> str:
     template = subject.loop.__module__.rpartition(".")[2] if subject.is_adapter else "loop"
     has_users_code = not subject.is_adapter or case.options.get("trainer") or case.options.get("module")
     try:
-        _require(not case.is_own_reference)
         _require(subject.device == "cpu" and failure["quantity"] in _QUANTITIES and request["case"]["master_weights"])
         script = _templates.get_template(f"{template}.jinja").render(
             subject=subject,
@@ -80,9 +91,8 @@ def script_for(subject: Subject, request: dict[str, Any]) -> str:
             samples=[case.collate([sample]) for sample in case.samples()],
             own=model_facts(case),
             source=users_source(subject) if has_users_code else "",
-            objective=inspect.getmodule(objectives.named(case.objective).loss_sums),
+            objective=objectives.named(case.objective) if case.objective in objectives.NAMES else None,
             means=means,
-            predictions=predictions,
         )
     except (_NoScript, jinja2.TemplateNotFound):
         return ""

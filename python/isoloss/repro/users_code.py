@@ -34,6 +34,8 @@ def model_facts(case: Case) -> dict[str, Any] | None:
     assert isinstance(builder, functools.partial)
     inner: Any = model.model if isinstance(model, building.LogitsOnly) else model
     facts = {"class": type(inner).__name__, "wrapped": inner is not model, "remote": case._own_model.has_remote_code}
+    # Only a script that spells out the configuration has these changes.
+    facts["has_changed_settings"] = bool(case._own_model.router_weights)
     if builder.func is building.from_file:
         return facts | {"file": builder.args[0]}
     if isinstance(origin := builder.args[1], str):

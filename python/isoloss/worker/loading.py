@@ -171,13 +171,18 @@ def _import(request: dict[str, Any]) -> Subject:
     from isoloss import own
 
     is_own, data = request.get("objective") == "own", request.get("data", "")
-    variants = {each.variant: own.declared(each, is_own, data) for each in configured if each is not None}
+    # The reference of --model knows only the model's own loss.
+    has_other_loss = lambda each: bool(adapter and request.get("models") and "causal-lm" not in each.losses)  # noqa: E731
+    variants = {each.variant: own.declared(each, is_own or has_other_loss(each), data) for each in configured if each is not None}
     if not variants:
         raise UsageError(f"--option: no variant of {name} fits these options")
 
     if any(declaration.model == "hf" for declaration in variants.values()):
         _require(["transformers"])
         import isoloss.hf_model  # noqa: F401
+    if any(declaration.options.get("peft") is not None for declaration in variants.values()) and adapter:
+        _require(["peft"])
+        import peft  # noqa: F401
     if name != "engine":
         # Every rank's first optimizer would spend seconds on this.
         import torch._dynamo  # noqa: F401

@@ -16,13 +16,20 @@ from torch import Tensor, nn
 from isoloss import files, weights
 from isoloss.case import Case
 from isoloss.errors import SetupError, Unsupported, UsageError
-from isoloss.models import building, prepared, trust
+from isoloss.models import building, prepared, router, tasks, trust
 from isoloss.models.inputs import Inputs, safe_ids
 from isoloss.models.reference import Reference, take_gradient
 from isoloss.process.tracebacks import one_line
 
 _MOST_WHOLE_VALUES = 300_000
 _SAMPLED_VALUES = 100_000
+_OWN_LOSSES = {
+    "token-classes": "its own loss on a class for each token",
+    "class": "its own loss on a class for each sample",
+    "scores": "its own squared error",
+    "tags": "its own loss on several classes for each sample",
+    "span": "its own loss on a span, in samples of one length",
+}
 
 # Before any rank is forked, since each model that is turned down ends one.
 with contextlib.suppress(ImportError):
@@ -54,6 +61,11 @@ def _file_builder(name: str) -> building.Builder:
     return functools.partial(building.from_file, name)
 
 
+def _vocab_size(model: nn.Module) -> int:
+    """An image or a sound is drawn from tokens too, and any will do."""
+    return building.vocab_size_of(model) if tasks.input_name(model) == "input_ids" else 2**15
+
+
 def _inputs(model: Any, style: str) -> Inputs:
     special = {
         each
@@ -63,7 +75,9 @@ def _inputs(model: Any, style: str) -> Inputs:
         for each in (value if isinstance(value, list) else [value])
         if type(each) is int
     }
-    ids = safe_ids(building.vocab_size_of(model), special)
+    ids = safe_ids(_vocab_size(model), special)
+    if tasks.task_of(model) != "tokens":
+        return tasks.inputs_for(model, Inputs(ids))
     if style == "hf" and building.has_decoder(model):
         decoder = [getattr(model.config, name, None) or 0 for name in ("decoder_start_token_id", "pad_token_id")]
         return Inputs(ids, shifts=False, decoder=decoder)
@@ -72,44 +86,60 @@ def _inputs(model: Any, style: str) -> Inputs:
 
 def _note(model: nn.Module, origin: str, size: int, left: prepared.Prepared) -> str:
     name = type(model.model if isinstance(model, building.LogitsOnly) else model).__name__
-    own_loss = f"its own loss on {'shifted' if left.inputs.shifts else 'unshifted'} labels"
+    own_loss = _OWN_LOSSES.get(left.inputs.task, f"its own loss on {'shifted' if left.inputs.shifts else 'unshifted'} labels")
     parts = [f"{size:,} parameters", "no dropout", own_loss if left.style == "hf" else "the next-token loss"]
+    parts += [f"its router loss on, with {name}={value:g}" for name, value in left.router_weights.items()]
     parts.append(f"a reference in {'float64' if left.has_float64 else 'fp32'}")
     if left.sample_size:
         parts.append(f"up to {left.sample_size:,} values of each tensor compared")
     return f"The model is {name}, {origin}: {', '.join(parts)}."
 
 
-def _left_out(model: nn.Module) -> str:
-    """What keeps a model from passing, though its failures stand."""
-    names = " and ".join(building.router_loss_weights(model))
-    return names and (
-        "its router loss was not checked: that depends on which samples share a micro-batch, so it has no reference; "
-        f"to check the rest alone, give a model whose configuration sets {names} to 0"
-    )
+def _objective(left: prepared.Prepared) -> str:
+    """The runner's record of what the loss counts."""
+    if left.inputs.is_per_token:
+        return "experts" if left.router_weights else "causal-lm"
+    return "batch-normalised" if left.is_coupled else "per-sample"
+
+
+def _require_task(model: nn.Module, style: str) -> None:
+    if style == "scores" and (tasks.task_of(model) != "scores" or model.config.num_labels != 1):  # type: ignore[union-attr]
+        raise Unsupported("this subject needs a sequence classifier with one label, such as LlamaForSequenceClassification")
+    if style == "plain" and tasks.task_of(model) != "tokens":
+        raise Unsupported("this subject takes the next-token loss; check one that takes the model's own, such as hf-trainer")
 
 
 def _prepare_with(builder: building.Builder, models: Mapping[str, Any], style: str, origin: str) -> dict[str, Any]:
     model = building.as_given(builder)
-    left_out = _left_out(model) if style == "hf" else ""  # Other subjects take their own loss from the logits.
+    _require_task(model, style)
+    style = "hf" if style == "scores" else style
+    # Other subjects take their own loss from the logits, and only a language model's loss has the router's in it.
+    router_weights = router.weights_of(model) if style == "hf" and tasks.task_of(model) == "tokens" else {}
     model = building.adapted(model, style)
+    router.switch(model, {})
     if not models["real_weights"]:
-        building.redraw_weights(model)
-    inputs, in_fp32 = trust.trusted_inputs(model, style, _inputs(model, style))
-    has_float64 = trust.has_float64(model, style, inputs, in_fp32)
+        building.redraw_weights(model, _vocab_size(model))
+    reference = Reference(model, style, _inputs(model, style))
+    reference = trust.with_convention(reference) if style == "hf" else reference
+    in_fp32 = trust.trusted_result(reference)
+    router.switch(model, router_weights)
+    if router_weights and trust.has_plain_loss(reference):  # Its loss leaves the router's out.
+        router_weights = {}
+    has_float64 = trust.has_float64(reference, in_fp32)
     del in_fp32
     model.zero_grad()
     parameters = dict(model.float().named_parameters())
     size = sum(parameter.numel() for parameter in parameters.values())
     sample_size = max(16, _SAMPLED_VALUES // len(parameters)) if size > _MOST_WHOLE_VALUES else None
     has_remote_code = any(name.startswith("transformers_modules.") for name in sys.modules)
-    left = prepared.Prepared(models["folder"], style, inputs, sample_size, has_float64, has_remote_code)
+    is_coupled = bool(router_weights) or trust.has_batch_norm(reference)
+    left = prepared.Prepared(models["folder"], style, reference.inputs, sample_size, has_float64, has_remote_code, router_weights, is_coupled)
     left.save(builder, model)
     _models[torch.float32] = model
     return {
         "weights": _encoded(parameters, sample_size),
         "values": {"sampled": [1] if sample_size else []},
-        "texts": {"note": _note(model, origin, size, left), "left_out": left_out},
+        "texts": {"note": _note(model, origin, size, left), "objective": _objective(left)},
     }
 
 
@@ -122,7 +152,7 @@ def _prepare(name: str, models: Mapping[str, Any], style: str) -> dict[str, Any]
         attempts = [functools.partial(_file_builder, name)]
         origin = f"from {name}, with {'its own' if models['real_weights'] else 'random'} weights"
     else:
-        attempts = _hugging_face().attempts(name, models["real_weights"], models["trust_remote_code"])
+        attempts = _hugging_face().attempts(name, models["real_weights"], models["trust_remote_code"], one_score=style == "scores")
         origin = f"with the weights of {name}" if models["real_weights"] else "shrunk, with random weights"
 
     errors = []
@@ -149,11 +179,16 @@ def _evaluate(request: Mapping[str, Any], is_exact: bool) -> dict[str, Any]:
     if not left.sample_size:
         weights.load(model, request["weights"])
     batches = left.translate(request["case"]["steps"])[0][0]
-    reference = Reference(model, left.style, left.inputs.shifts, request["case"]["label_smoothing"])
-    sums = (reference.unsplit if is_exact else reference.split)(batches, request["task"]["shares"][0])
+    reference = Reference(model, left.style, left.inputs, request["case"]["label_smoothing"], bool(left.router_weights))
+    shares = torch.tensor(request["task"]["shares"], dtype=torch.float64)
+    sums = (reference.unsplit if is_exact or left.is_coupled else reference.split)(batches, shares)
+    terms = ("lm", "router") if left.router_weights else ("loss",)
     return {
         "weights": _encoded(take_gradient(model), left.sample_size),
-        "values": {"loss_sums": [float(each) if each.isfinite() else "nan" for each in sums]},
+        "values": {
+            f"loss_sums/{term}": [float(each) if each.isfinite() else "nan" for each in row]
+            for term, row in zip(terms, sums, strict=True)
+        },
     }
 
 

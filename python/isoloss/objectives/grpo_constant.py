@@ -1,0 +1,14 @@
+"""GRPO, as a mean over answers of each one's sum over a constant length."""
+
+import torch
+
+from isoloss.objectives.answers import grpo_token_losses
+from isoloss.objectives.predictions import Batch, Forward
+
+
+def counts(batch: Batch) -> dict[str, int]:
+    return {"loss": 2 * len(batch["input_ids"])}
+
+
+def loss_sums(forward: Forward, batch: Batch, dtype: torch.dtype) -> Batch:
+    return {"loss": grpo_token_losses(forward, batch, dtype).sum() / 16}
