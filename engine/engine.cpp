@@ -81,7 +81,8 @@ StepResult Engine::step() {
 }
 
 at::Tensor Engine::sum_over_ranks(const at::Tensor& tensor) const {
-  return all_reduce(*group_, tensor.detach().to(device(), tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true).contiguous());
+  return all_reduce(
+      *group_, tensor.detach().to(device(), tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true).contiguous());
 }
 
 void Engine::save(const std::filesystem::path& path) const {

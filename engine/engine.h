@@ -47,8 +47,9 @@ struct StepResult : StepLoss {
 //   for (const Batch& batch : batches) engine.backward(causal_lm_loss(model(batch.input_ids), batch.labels));
 //   const double loss = engine.step().loss;
 //
-// Every rank calls the constructor, `begin_step`, `step`, `evaluate`, `sum_over_ranks`, `save` and `load`, which communicate. Windows may
-// differ in length. A call that is out of order or has a bad argument throws c10::Error and changes nothing.
+// Every rank calls the constructor, `begin_step`, `step`, `evaluate`, `sum_over_ranks`, `save` and `load`, which
+// communicate. Windows may differ in length. A call that is out of order or has a bad argument throws c10::Error and
+// changes nothing.
 class Engine {
  public:
   // Trains the parameters of `optimizer`, which must outlive the engine, starting from rank 0's values. While the

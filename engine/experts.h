@@ -23,7 +23,8 @@ struct RouterOptions {
   bool compute_fp32_loss = true;
 };
 
-// [E], int64: how many tokens go to each expert, for router_logits [..., E]. `routed` [...] marks the tokens that count.
+// [E], int64: how many tokens go to each expert, for router_logits [..., E]. `routed` [...] marks the tokens that
+// count.
 at::Tensor expert_counts(const at::Tensor& router_logits, const at::Tensor& routed, const RouterOptions& options = {});
 
 // `step_counts` is the sum of `expert_counts` over all micro-batches of all ranks. The targets are the routed tokens.

@@ -26,8 +26,8 @@ bool has_kernel(const at::Tensor& logits, const TokenLossOptions& options) {
 // Worth waiting for: on a GPU, a bad label would trip an assertion that ends the process's use of the device.
 void check_range(const char* op, const at::Tensor& labels, int64_t classes, int64_t ignore_index) {
   const at::Tensor outside = labels.masked_select((labels.lt(0) | labels.ge(classes)) & labels.ne(ignore_index));
-  TORCH_CHECK_INDEX(outside.numel() == 0, op, ": labels must be in [0, ", classes, ") or equal ",
-                    ignore_index, ", but one is ", outside[0].item<int64_t>());
+  TORCH_CHECK_INDEX(outside.numel() == 0, op, ": labels must be in [0, ", classes, ") or equal ", ignore_index,
+                    ", but one is ", outside[0].item<int64_t>());
 }
 
 // In float64, in the labels' shape, and 0 where there is no target.
@@ -35,7 +35,8 @@ at::Tensor weights_of(const char* op, const at::Tensor& labels, const at::Tensor
   ops::check_kind(op, {"labels", labels, ops::Kind::kLabels});
   ops::check_kind(op, {"class_weights", class_weights});
   ops::check_same_device(op, {"class_weights", class_weights}, {"labels", labels});
-  TORCH_CHECK_VALUE(class_weights.dim() == 1 && class_weights.numel() > 0, op, ": class_weights must have the shape [C], but got ", class_weights.sizes());
+  TORCH_CHECK_VALUE(class_weights.dim() == 1 && class_weights.numel() > 0, op,
+                    ": class_weights must have the shape [C], but got ", class_weights.sizes());
   ops::check_not_negative(op, "each of class_weights", class_weights.min().item<double>());
   check_range(op, labels, class_weights.size(0), ignore_index);
   const at::Tensor is_target = labels.ne(ignore_index);

@@ -38,8 +38,8 @@ at::Tensor token_log_probs(const at::Tensor& logits, const at::Tensor& labels, c
 // The sum of class_weights [C] over the labels [...] that are targets.
 double class_weight_sum(const at::Tensor& labels, const at::Tensor& class_weights, int64_t ignore_index = kNoTarget);
 
-// The cross-entropy of logits [..., C] and labels [...], without a shift, as a mean in which each target has its class's
-// weight. It serves for a class of each sequence, and for a class of each token.
+// The cross-entropy of logits [..., C] and labels [...], without a shift, as a mean in which each target has its
+// class's weight. It serves for a class of each sequence, and for a class of each token.
 Loss classification_loss(const at::Tensor& logits, const at::Tensor& labels, const at::Tensor& class_weights,
                          const TokenLossOptions& options = {});
 

@@ -28,7 +28,8 @@ void RunningMeans::check(const char* op, const Losses& losses) const {
                       "'");
     check_scalar(op, name, loss.mean);
     TORCH_CHECK_VALUE(loss.targets >= 0, op, ": the count of '", name, "' must not be negative, but is ", loss.targets);
-    TORCH_CHECK_VALUE(loss.divisor() >= 0, op, ": the sum of the weights of '", name, "' must not be negative, but is ", loss.divisor());
+    TORCH_CHECK_VALUE(loss.divisor() >= 0, op, ": the sum of the weights of '", name, "' must not be negative, but is ",
+                      loss.divisor());
   }
 }
 

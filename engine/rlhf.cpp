@@ -60,10 +60,13 @@ at::Tensor log_ratios(const char* op, const Answers& answers, bool compute_fp32_
                    {"response", answers.response, Kind::kMask}});
   check_matrix(op, "log_probs", answers.log_probs);
   const at::ScalarType dtype = loss_dtype(answers.log_probs, compute_fp32_loss);
-  return within(answers.response, answers.log_probs, dtype) - within(answers.response, answers.reference_log_probs.detach(), dtype);
+  return within(answers.response, answers.log_probs, dtype) -
+         within(answers.response, answers.reference_log_probs.detach(), dtype);
 }
 
-Loss row_mean(const at::Tensor& losses) { return {losses.sum() / std::max<int64_t>(losses.size(0), 1), losses.size(0)}; }
+Loss row_mean(const at::Tensor& losses) {
+  return {losses.sum() / std::max<int64_t>(losses.size(0), 1), losses.size(0)};
+}
 
 }  // namespace
 
@@ -198,7 +201,8 @@ Loss dpo_loss(const Answers& chosen, const Answers& rejected, const DpoOptions& 
 at::Tensor group_advantages(const at::Tensor& rewards, double epsilon) {
   constexpr const char* kOp = "group_advantages";
   ops::check_kind(kOp, {"rewards", rewards});
-  TORCH_CHECK_VALUE(rewards.dim() == 2 && rewards.size(1) > 1, kOp, ": rewards must have the shape [prompts, G] with G > 1, but got ", rewards.sizes());
+  TORCH_CHECK_VALUE(rewards.dim() == 2 && rewards.size(1) > 1, kOp,
+                    ": rewards must have the shape [prompts, G] with G > 1, but got ", rewards.sizes());
   check_not_negative(kOp, "epsilon", epsilon);
   const at::Tensor wide = rewards.detach().to(loss_dtype(rewards, /*compute_fp32_loss=*/true));
   return (wide - wide.mean(1, /*keepdim=*/true)) / (wide.std(1, /*unbiased=*/true, /*keepdim=*/true) + epsilon);
@@ -216,7 +220,8 @@ Loss grpo_loss(const Answers& answers, const at::Tensor& old_log_probs, const at
   check_not_negative(kOp, "beta", options.beta);
   TORCH_CHECK_VALUE(options.normaliser != Normaliser::kConstant || options.max_length > 0, kOp,
                     ": the constant normaliser needs a positive max_length, but it is ", options.max_length);
-  at::Tensor losses = clipped_costs(answers.log_probs, old_log_probs, advantages.unsqueeze(1), response, options.clip, apart.scalar_type());
+  at::Tensor losses = clipped_costs(answers.log_probs, old_log_probs, advantages.unsqueeze(1), response, options.clip,
+                                    apart.scalar_type());
   // Far from the reference the exponential overflows, and 0 times that is NaN.
   if (options.beta > 0) losses = losses + options.beta * (apart.expm1() - apart);
   if (options.normaliser == Normaliser::kToken) return response_mean(losses, response);

@@ -6,8 +6,8 @@
 
 #include "isoloss/engine/losses.h"
 
-// The losses of reward modelling, PPO, DPO and GRPO. `response` is a boolean mask of the tokens that count. What lies outside it
-// reaches no result and no gradient, even if it is NaN.
+// The losses of reward modelling, PPO, DPO and GRPO. `response` is a boolean mask of the tokens that count. What lies
+// outside it reaches no result and no gradient, even if it is NaN.
 namespace isoloss::engine {
 
 struct PairwiseRewardOptions {
@@ -83,8 +83,8 @@ struct DpoOptions {
   bool compute_fp32_loss = true;
 };
 
-// The mean over pairs of -logsigmoid(beta * (c - r)), where c and r are the sums of log_probs - reference_log_probs over
-// the chosen and the rejected response. The targets are the pairs. The two sides may differ in T.
+// The mean over pairs of -logsigmoid(beta * (c - r)), where c and r are the sums of log_probs - reference_log_probs
+// over the chosen and the rejected response. The targets are the pairs. The two sides may differ in T.
 Loss dpo_loss(const Answers& chosen, const Answers& rejected, const DpoOptions& options = {});
 
 // For rewards [prompts, G], with all G answers to a prompt in its row: each less its row's mean, over the row's sample
@@ -105,8 +105,8 @@ struct GrpoOptions {
   bool compute_fp32_loss = true;
 };
 
-// A token's loss is that of PPO's actor with its answer's advantage, from `advantages` [B], plus beta * (exp(d) - d - 1),
-// where d = reference_log_probs - log_probs.
+// A token's loss is that of PPO's actor with its answer's advantage, from `advantages` [B], plus beta * (exp(d) - d -
+// 1), where d = reference_log_probs - log_probs.
 Loss grpo_loss(const Answers& answers, const at::Tensor& old_log_probs, const at::Tensor& advantages,
                const GrpoOptions& options = {});
 

@@ -26,20 +26,24 @@ std::string describe_terms(const Window& window) {
   std::ostringstream text;
   for (const Term& term : window.terms()) {
     text << (text.view().empty() ? "" : " + ") << std::setprecision(15) << term.weight << " * "
-         << std::array{"token", "batch", "weighted"}.at(static_cast<size_t>(term.reduction)) << " mean of '" << term.name << "'";
+         << std::array{"token", "batch", "weighted"}.at(static_cast<size_t>(term.reduction)) << " mean of '"
+         << term.name << "'";
   }
   return text.str();
 }
 
 void check_divisor(const char* op, const Term& term, size_t index, const Loss& loss) {
   if (term.reduction == Reduction::kTokenMean) {
-    TORCH_CHECK_VALUE(!loss.weight_sum, op, ": '", term.name, "' is a weighted mean, but `begin_step` was told of a token mean; give it Window::weighted_mean");
-    TORCH_CHECK_VALUE(loss.targets == term.counts[index], op, ": '", term.name, "' of micro-batch ", index, " must have the ", term.counts[index],
-                      " targets that `begin_step` was told, but has ", loss.targets);
+    TORCH_CHECK_VALUE(!loss.weight_sum, op, ": '", term.name,
+                      "' is a weighted mean, but `begin_step` was told of a token mean; give it Window::weighted_mean");
+    TORCH_CHECK_VALUE(loss.targets == term.counts[index], op, ": '", term.name, "' of micro-batch ", index,
+                      " must have the ", term.counts[index], " targets that `begin_step` was told, but has ",
+                      loss.targets);
   } else if (term.reduction == Reduction::kWeightedMean) {
     // The user may have added the weights up in fp32.
-    TORCH_CHECK_VALUE(std::abs(loss.divisor() - term.divisor(index)) <= 1e-5 * term.divisor(index), op, ": the weights of '", term.name,
-                      "' in micro-batch ", index, " must add up to the ", term.divisor(index), " that `begin_step` was told, but add up to ", loss.divisor());
+    TORCH_CHECK_VALUE(std::abs(loss.divisor() - term.divisor(index)) <= 1e-5 * term.divisor(index), op,
+                      ": the weights of '", term.name, "' in micro-batch ", index, " must add up to the ",
+                      term.divisor(index), " that `begin_step` was told, but add up to ", loss.divisor());
   }
 }
 

@@ -20,7 +20,9 @@ Term Term::batch_mean(std::string name, double weight, int64_t length) {
 Term Term::weighted_mean(std::string name, double weight, std::vector<double> weight_sums) {
   std::vector<int64_t> counts;
   for (const double sum : weight_sums) {
-    TORCH_CHECK_VALUE(sum >= 0 && std::isfinite(sum), "weighted_mean: a sum of weights must be finite and not negative, but weight_sums[", counts.size(), "] is ", sum);
+    TORCH_CHECK_VALUE(sum >= 0 && std::isfinite(sum),
+                      "weighted_mean: a sum of weights must be finite and not negative, but weight_sums[",
+                      counts.size(), "] is ", sum);
     counts.push_back(sum > 0 ? 1 : 0);
   }
   return {std::move(name), weight, Reduction::kWeightedMean, std::move(counts), std::move(weight_sums)};
@@ -46,8 +48,8 @@ Window::Window(std::vector<Term> terms) : terms_(std::move(terms)) {
     TORCH_CHECK_VALUE(term.counts.size() == length(),
                       "Window: every term must have a count for each micro-batch, but '", terms_.front().name, "' has ",
                       length(), " and '", term.name, "' has ", term.counts.size());
-    TORCH_CHECK_VALUE(term.reduction != Reduction::kWeightedMean || term.weight_sums.size() == length(),
-                      "Window: '", term.name, "' must have a sum of weights for each micro-batch; make it with Term::weighted_mean");
+    TORCH_CHECK_VALUE(term.reduction != Reduction::kWeightedMean || term.weight_sums.size() == length(), "Window: '",
+                      term.name, "' must have a sum of weights for each micro-batch; make it with Term::weighted_mean");
     for (size_t i = 0; i < length(); ++i) {
       TORCH_CHECK_VALUE(term.counts[i] >= 0, "Window: a count of '", term.name,
                         "' must not be negative, but target_counts[", i, "] is ", term.counts[i]);

@@ -7,8 +7,8 @@
 namespace isoloss::engine {
 
 enum class Reduction {
-  kTokenMean,  // every target of the step counts the same
-  kBatchMean,  // every micro-batch of the step counts the same
+  kTokenMean,     // every target of the step counts the same
+  kBatchMean,     // every micro-batch of the step counts the same
   kWeightedMean,  // every target of the step counts by its weight
 };
 

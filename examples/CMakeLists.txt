@@ -5,7 +5,7 @@ if(ISOLOSS_GPU_CHECK)
   return()
 endif()
 
-foreach(example rlhf two_heads)
+foreach(example post_training rlhf two_heads)
   add_executable(${example} ${example}.cpp)
   isoloss_use_torch(${example} PRIVATE)
   target_link_libraries(${example} PRIVATE isoloss::engine)
@@ -18,7 +18,8 @@ target_link_libraries(one_step PRIVATE isoloss::engine isoloss::kernels)
 
 if(ISOLOSS_TESTS)
   isoloss_test(examples examples_test.cpp)
-  add_dependencies(examples_test rlhf two_heads)
+  add_dependencies(examples_test post_training rlhf two_heads)
   target_compile_definitions(examples_test PRIVATE
+    POST_TRAINING="$<TARGET_FILE:post_training>"
     RLHF="$<TARGET_FILE:rlhf>" TWO_HEADS="$<TARGET_FILE:two_heads>" TEXT_FILE="${PROJECT_SOURCE_DIR}/LICENSE")
 endif()

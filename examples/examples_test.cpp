@@ -61,4 +61,13 @@ TEST(Examples, TheRewardActorAndCriticLossesFall) {
   for (const Numbers& loss : losses) EXPECT_LT(loss.at(1), loss.at(0));
 }
 
+TEST(Examples, EachPostTrainingLossFallsAlikeUnderBothSplits) {
+  const std::vector<Numbers> losses = run("'" POST_TRAINING "'");
+  ASSERT_EQ(losses.size(), 4);
+  for (const Numbers& loss : losses) {
+    EXPECT_LT(loss.at(1), loss.at(0));
+    EXPECT_NEAR(loss.at(2), loss.at(1), 2e-6);
+  }
+}
+
 }  // namespace

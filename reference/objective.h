@@ -15,7 +15,7 @@ using Batch = std::map<std::string, at::Tensor>;
 
 struct LossChoice {
   std::string objective = "causal-lm";
-  double label_smoothing = 0;  // of causal-lm
+  double label_smoothing = 0;              // of causal-lm
   std::optional<Weights> rollout_weights;  // of the policy that gave the answers, if it has been updated since
 };
 

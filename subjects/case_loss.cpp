@@ -55,7 +55,8 @@ at::Tensor response_of(const Batch& batch) { return batch.at("labels").slice(1, 
 
 at::Tensor classes_of(const Batch& batch, const conformance::Objective& objective) {
   const at::Tensor& classes = batch.at("class_ids");
-  return objective == "token-classes" ? classes.masked_fill(~response_of(batch), engine::kNoTarget) : classes.squeeze(1);
+  return objective == "token-classes" ? classes.masked_fill(~response_of(batch), engine::kNoTarget)
+                                      : classes.squeeze(1);
 }
 
 at::Tensor router_logits(const at::Tensor& logits, const Batch& batch) {
@@ -64,7 +65,9 @@ at::Tensor router_logits(const at::Tensor& logits, const Batch& batch) {
 }
 
 // Each prompt's own answer, and then all the other ones.
-at::Tensor of_answers(const Batch& batch, const std::string& name) { return at::cat({batch.at(name), batch.at("other_" + name)}); }
+at::Tensor of_answers(const Batch& batch, const std::string& name) {
+  return at::cat({batch.at(name), batch.at("other_" + name)});
+}
 
 engine::Answers answers_of(const CaseModel& model, const Batch& batch, bool compute_fp32_loss) {
   const at::Tensor ids = at::cat({batch.at("input_ids"), batch.at("other_ids")});
@@ -73,17 +76,20 @@ engine::Answers answers_of(const CaseModel& model, const Batch& batch, bool comp
           of_answers(batch, "reference_log_probs"), at::cat({response_of(batch), batch.at("other_mask")})};
 }
 
-engine::Loss loss_of_answers(const conformance::Objective& objective, const engine::Answers& answers, const Batch& batch, bool fp32) {
+engine::Loss loss_of_answers(const conformance::Objective& objective, const engine::Answers& answers,
+                             const Batch& batch, bool fp32) {
   if (objective == "dpo") {
     const auto half = [&](int index) {
-      return engine::Answers{answers.log_probs.chunk(2)[index], answers.reference_log_probs.chunk(2)[index], answers.response.chunk(2)[index]};
+      return engine::Answers{answers.log_probs.chunk(2)[index], answers.reference_log_probs.chunk(2)[index],
+                             answers.response.chunk(2)[index]};
     };
     return engine::dpo_loss(half(0), half(1), {.compute_fp32_loss = fp32});
   }
   const engine::Normaliser normaliser = objective == "grpo-token"      ? engine::Normaliser::kToken
                                         : objective == "grpo-sequence" ? engine::Normaliser::kSequence
                                                                        : engine::Normaliser::kConstant;
-  return engine::grpo_loss(answers, of_answers(batch, "old_log_probs"), engine::group_advantages(batch.at("rewards")).t().flatten(),
+  return engine::grpo_loss(answers, of_answers(batch, "old_log_probs"),
+                           engine::group_advantages(batch.at("rewards")).t().flatten(),
                            {.normaliser = normaliser, .max_length = 16, .compute_fp32_loss = fp32});
 }
 
@@ -146,7 +152,8 @@ engine::Losses CaseLoss::losses(const engine::Engine& engine, const CaseModel& m
     return {{engine::kOnlyTerm, reward.loss}};
   }
   if (batch.contains("other_ids"))
-    return {{engine::kOnlyTerm, loss_of_answers(c.objective, answers_of(model, batch, compute_fp32_loss), batch, compute_fp32_loss)}};
+    return {{engine::kOnlyTerm,
+             loss_of_answers(c.objective, answers_of(model, batch, compute_fp32_loss), batch, compute_fp32_loss)}};
   if (c.objective == kTwoHeads) {
     const auto [logits, values] = watched_forward(
         engine,
@@ -184,9 +191,11 @@ engine::Losses CaseLoss::losses(const Outputs& outputs, const Batch& batch) cons
   if (c.objective == kCausalLm) return only(causal_lm());
   if (c.objective.ends_with("-classes")) {
     const at::Tensor last = batch.at("attention_mask").sum(1) - 1;
-    const at::Tensor logits = c.objective == "token-classes" ? outputs.logits.slice(1, 0, -1)
-                                                             : outputs.logits.index({at::arange(last.size(0), last.options()), last});
-    return only(engine::classification_loss(logits, classes_of(batch, c.objective), batch.at("class_weights")[0], {.compute_fp32_loss = fp32}));
+    const at::Tensor logits = c.objective == "token-classes"
+                                  ? outputs.logits.slice(1, 0, -1)
+                                  : outputs.logits.index({at::arange(last.size(0), last.options()), last});
+    return only(engine::classification_loss(logits, classes_of(batch, c.objective), batch.at("class_weights")[0],
+                                            {.compute_fp32_loss = fp32}));
   }
 
   const at::Tensor labels = batch.at("labels").slice(1, 1);

@@ -13,7 +13,8 @@ struct CaseLoss {
   const conformance::Case& c;
   bool compute_fp32_loss = true;
 
-  // Adds what needs a pass over the step without a gradient: the old policy's log-probabilities, or the experts' counts.
+  // Adds what needs a pass over the step without a gradient: the old policy's log-probabilities, or the experts'
+  // counts.
   void add_first_pass(const engine::Engine& engine, const CaseModel& model, std::vector<Batch>& batches) const;
   engine::Window window(const std::vector<Batch>& batches) const;
   // Runs the model through the engine, and notes in `seen` what the model returned and what the engine gave.

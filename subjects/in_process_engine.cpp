@@ -50,15 +50,14 @@ class InProcessEngine : public conformance::Subject {
   }
 
  private:
-  conformance::Declaration declaration_{
-      .variant = "in-process",
-      .default_world = 8,
-      .empty_step = true,
-      .dtypes = conformance::all<conformance::Dtype>(),
-      .losses = conformance::all_objectives(),
-      .stages = 4,
-      .schedules = conformance::all<conformance::Schedule>(),
-      .is_adapter = true};
+  conformance::Declaration declaration_{.variant = "in-process",
+                                        .default_world = 8,
+                                        .empty_step = true,
+                                        .dtypes = conformance::all<conformance::Dtype>(),
+                                        .losses = conformance::all_objectives(),
+                                        .stages = 4,
+                                        .schedules = conformance::all<conformance::Schedule>(),
+                                        .is_adapter = true};
   bool compute_fp32_loss_;
 };
 

@@ -131,7 +131,8 @@ class Check {
     using Status = conformance::Trace::Status;
     const conformance::Declaration& declaration = variant.declaration();
     run_.progress.show_briefly("building " + model);
-    const conformance::ModelOracle::Prepared prepared = model_oracle_->prepare(model, declaration.scores_answers ? "scores" : declaration.model);
+    const conformance::ModelOracle::Prepared prepared =
+        model_oracle_->prepare(model, declaration.scores_answers ? "scores" : declaration.model);
     const conformance::Trace& observed = prepared.observed;
     if (observed.status == Status::kError && !arguments_.is_sweep()) throw UsageError("--model: " + observed.message);
     if (observed.status != Status::kCompleted) {

@@ -53,7 +53,9 @@ constexpr auto kFaults = std::to_array<Fault>({
      "Give each rank its own share of the samples, as DistributedSampler does."},
     {"samples-leak", "Samples that are packed into one row attend to each other.",
      "Give attention the samples' boundaries, as a block mask or through position ids that it honours."},
-    {"batch-coupled", "The loss is defined on the micro-batch, so a sample's gradient depends on the others in it. That is no slip, and no divisor mends it.",
+    {"batch-coupled",
+     "The loss is defined on the micro-batch, so a sample's gradient depends on the others in it. That is no slip, and "
+     "no divisor mends it.",
      "Take statistics, negatives and rankings over the whole step, or over each sample alone."},
     {"labels-misaligned", "The labels are shifted twice, or not at all, so no position predicts the next token.",
      "Shift in exactly one place: logits[:, :-1] go with labels[:, 1:]."},

@@ -47,7 +47,8 @@ std::vector<Weights> measure_parts(OwnReference& own, const Trial& trial, size_t
   if (std::optional<std::vector<double>> shares = products.best_weights()) {
     std::ranges::replace_if(*shares, [](double share) { return std::isnan(share); }, 0.0);
     parts.add_up = products.distance_to(*shares) <= 4 * want.gradient_tolerance * norm(want.exact.gradient);
-    const double total = std::reduce(parts.counts.begin(), parts.counts.end()) / std::reduce(shares->begin(), shares->end());
+    const double total =
+        std::reduce(parts.counts.begin(), parts.counts.end()) / std::reduce(shares->begin(), shares->end());
     for (double& share : *shares) share *= total;
     // Whole counts are exact, where measured ones are not.
     const auto is_near = [](double measured, double count) { return std::abs(measured - count) <= 1e-3 * count; };
@@ -78,13 +79,14 @@ const Trial& TrialCache::run(const Case& c) {
 }
 
 const Parts& TrialCache::parts(const Trial& trial, size_t step, View view) {
-  const auto known =
-      std::ranges::find_if(parts_, [&](const Known& each) { return each.step == step && each.view == view && each.c == trial.c; });
+  const auto known = std::ranges::find_if(
+      parts_, [&](const Known& each) { return each.step == step && each.view == view && each.c == trial.c; });
   if (known != parts_.end()) return known->parts;
   Parts parts{counts_in(trial.c, trial.c.steps[step]), flattened(trial.expected[step].exact.loss_sums)};
   OwnReference* const own = runner_.own_reference();
-  std::vector<Weights> updates =
-      own != nullptr ? measure_parts(*own, trial, step, parts) : view == View::kAlone ? gradients_alone(runner_.oracle(), trial, step, parts) : single_gradients(runner_.oracle(), trial, step);
+  std::vector<Weights> updates = own != nullptr         ? measure_parts(*own, trial, step, parts)
+                                 : view == View::kAlone ? gradients_alone(runner_.oracle(), trial, step, parts)
+                                                        : single_gradients(runner_.oracle(), trial, step);
   for (Weights& update : updates) update = scaled(update, -trial.expected[step].lr);
   parts.products = products_of(updates, observed_update(trial, step));
   parts_.push_back({trial.c, step, view, std::move(parts)});

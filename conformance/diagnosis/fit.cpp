@@ -101,7 +101,8 @@ std::vector<Weights> single_gradients(Oracle& oracle, const Trial& trial, size_t
   for (std::vector<double>& term : shares) {
     for (double& share : term) {
       share = 1;
-      gradients.push_back(oracle.evaluate(trial.c, trial.expected[step].before, samples, shares, Arithmetic::kExact).gradient);
+      gradients.push_back(
+          oracle.evaluate(trial.c, trial.expected[step].before, samples, shares, Arithmetic::kExact).gradient);
       share = 0;
     }
   }

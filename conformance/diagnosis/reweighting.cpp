@@ -38,7 +38,8 @@ Evidence evidence_of(const Trial& trial, size_t index, View view, TrialCache& tr
       std::ranges::count_if(samples_in_order(step), [](const Sample& s) { return s.labels[0] != kNoTarget; });
   const bool is_own = trials.runner().own_reference() != nullptr;
   Evidence evidence{&trial, index, view,
-                    is_own || view == View::kAlone ? trials.parts(trial, index, view).loss_sums : flattened(trial.expected[index].exact.loss_sums)};
+                    is_own || view == View::kAlone ? trials.parts(trial, index, view).loss_sums
+                                                   : flattened(trial.expected[index].exact.loss_sums)};
   for (size_t term = 0; term < terms.size(); ++term) {
     std::vector<double> counts;
     for (const MicroBatch* batch : micro_batches(step)) counts.push_back(count_of(c, term, *batch));
@@ -176,7 +177,8 @@ std::vector<std::string> active_faults(const Chain& chain, const Evidence& count
   return faults;
 }
 
-// Whether the chain leaves all as it should be, except that the last term is some mean of the micro-batches' own losses.
+// Whether the chain leaves all as it should be, except that the last term is some mean of the micro-batches' own
+// losses.
 bool only_averages(const Chain& chain, const Evidence& evidence) {
   const std::vector<double> shares = shares_under(chain, evidence);
   double surplus = 0;

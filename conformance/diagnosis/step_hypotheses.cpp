@@ -113,7 +113,9 @@ bool falls_apart_with_equal_counts(const FailedTrial& failed) {
 bool is_own_and_apart(const FailedTrial& failed) {
   if (failed.trials.runner().own_reference() == nullptr || failed.c().evaluate) return false;
   if (falls_apart(failed.trial, failed.trials)) return true;
-  if (failed.c().replicas() == 1 || failed.trial.expected.empty() || failed.trial.observed.ranks[0].empty() || failed.trials.parts(failed.trial, 0).add_up) return false;
+  if (failed.c().replicas() == 1 || failed.trial.expected.empty() || failed.trial.observed.ranks[0].empty() ||
+      failed.trials.parts(failed.trial, 0).add_up)
+    return false;
   // A loss may take its statistic over the micro-batches that the ranks have at one time.
   return falls_apart(failed.run(failed.edited([](Case& c) {
     Window all;
@@ -121,15 +123,19 @@ bool is_own_and_apart(const FailedTrial& failed) {
     c.accumulation_steps = static_cast<int>(all.size());
     c.steps = {{all}};
     c.resume_after = 0;
-  })), failed.trials);
+  })),
+                     failed.trials);
 }
 
 bool batch_coupled(const FailedTrial& failed) {
-  if (failed.trials.runner().own_reference() != nullptr) return is_own_and_apart(failed) && falls_apart_with_equal_counts(failed);
+  if (failed.trials.runner().own_reference() != nullptr)
+    return is_own_and_apart(failed) && falls_apart_with_equal_counts(failed);
   return is_wrong_with_several_rows(failed) && couples_rows(failed.trials);
 }
 
-bool terms_count_apart(const FailedTrial& failed) { return is_own_and_apart(failed) && !falls_apart_with_equal_counts(failed); }
+bool terms_count_apart(const FailedTrial& failed) {
+  return is_own_and_apart(failed) && !falls_apart_with_equal_counts(failed);
+}
 
 enum class Tail : uint8_t { kKept, kBatchDropped, kRoundDropped, kBatchesFilled, kRanksFilled };
 enum class Pooling : uint8_t { kTargets, kBatches, kSamples };
@@ -202,10 +208,15 @@ bool unused_output(const FailedTrial& failed) {
 }  // namespace
 
 std::vector<Hypothesis> step_hypotheses() {
-  return {{"empty-batch-nan", empty_batch_nan},   {"short-window-dropped", short_window_dropped},
-          {"replicas-diverge", replicas_diverge}, {"samples-leak", samples_leak},
-          {"batch-coupled", batch_coupled},       {"aux-loss-scale", terms_count_apart}, {"eval-tail", eval_tail},
-          {"output-altered", output_altered},     {"unused-output", unused_output}};
+  return {{"empty-batch-nan", empty_batch_nan},
+          {"short-window-dropped", short_window_dropped},
+          {"replicas-diverge", replicas_diverge},
+          {"samples-leak", samples_leak},
+          {"batch-coupled", batch_coupled},
+          {"aux-loss-scale", terms_count_apart},
+          {"eval-tail", eval_tail},
+          {"output-altered", output_altered},
+          {"unused-output", unused_output}};
 }
 
 }  // namespace isoloss::conformance

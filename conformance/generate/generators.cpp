@@ -79,8 +79,10 @@ MicroBatch draw_micro_batch(const Model& model, int rows, int targets, Counts co
   MicroBatch micro_batch;
   for (; rows > 0; --rows) {
     const bool is_shared_out = allowed.no_target || counts == Counts::kThousands;
-    const int share = is_shared_out ? draw_share(targets, rows, counts) : draw_answer_length(targets, counts, micro_batch.empty());
-    micro_batch.push_back(draw_sample(model, std::max(share, allowed.no_target ? 0 : 1), draw_layout(drawn++), allowed));
+    const int share =
+        is_shared_out ? draw_share(targets, rows, counts) : draw_answer_length(targets, counts, micro_batch.empty());
+    micro_batch.push_back(
+        draw_sample(model, std::max(share, allowed.no_target ? 0 : 1), draw_layout(drawn++), allowed));
     targets -= is_shared_out ? share : 0;
   }
   return micro_batch;
@@ -157,7 +159,8 @@ Case draw_settings(const Declaration& declaration, const Shape& shape) {
   // A network's own noise in 16 bits is as large as the faults that are sought. Other objectives leave it open which
   // mask a network should be given.
   const ObjectiveRecord& record = record_of(c.objective);
-  const bool suits_network = c.objective == kCausalLm || c.objective == kTwoHeads || record.has_answers || !record.has_reference;
+  const bool suits_network =
+      c.objective == kCausalLm || c.objective == kTwoHeads || record.has_answers || !record.has_reference;
   if (c.dtype != Dtype::kFp32 || !suits_network)
     c.model = {.hidden_size = c.model.vocab_size, .layers = 0, .heads = 1, .table = true, .seed = c.model.seed};
   c.model.value_head = record.reads_values;
@@ -187,8 +190,11 @@ Case draw_case(const Declaration& declaration, const Shape& shape) {
   Case c = draw_settings(declaration, shape);
   const bool is_unbroken = record_of(c.objective).needs_unbroken_samples;
   const bool has_answers = record_of(c.objective).has_answers;
-  const Allowed allowed{.left_padding = !is_unbroken && declaration.padding == Padding::kAny, .gaps = !is_unbroken, .no_target = !has_answers};
-  const bool uniform_rows = declaration.uniform_rows || c.uniform_shapes || (has_answers && shape.counts == Counts::kEqual) || (!is_first_case() && one_in(2));
+  const Allowed allowed{.left_padding = !is_unbroken && declaration.padding == Padding::kAny,
+                        .gaps = !is_unbroken,
+                        .no_target = !has_answers};
+  const bool uniform_rows = declaration.uniform_rows || c.uniform_shapes ||
+                            (has_answers && shape.counts == Counts::kEqual) || (!is_first_case() && one_in(2));
   const int usual_rows = between(is_first_case() ? 2 : 1, kMostRows);
   const auto draw_rows = [&](size_t place) {
     if (shape.counts == Counts::kThousands) return uniform_rows || place == 0 ? kManyRows : kManyRows / 4;

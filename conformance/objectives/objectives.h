@@ -24,8 +24,8 @@ struct ObjectiveRecord {
   std::vector<Term> terms{{"loss"}};
   bool reads_values = false;            // so the model gets a value head
   bool needs_unbroken_samples = false;  // without left padding, and without gaps between their targets
-  bool has_answers = false;  // a sample is a prompt with two answers, of which its targets are the first
-  bool is_coupled = false;   // in its last term, a sample's loss depends on the step's other samples
+  bool has_answers = false;             // a sample is a prompt with two answers, of which its targets are the first
+  bool is_coupled = false;              // in its last term, a sample's loss depends on the step's other samples
   // Otherwise the right answer comes from the model of --model or from the subject's unsplit run, and no subject can
   // declare it.
   bool has_reference = true;

@@ -115,7 +115,11 @@ void add_group(const Case& c, const Sample& sample, Inputs& inputs) {
 }
 
 ObjectiveRecord of_answers(const char* name, int (*count)(const Sample&), decltype(&add_pair) add_inputs) {
-  return {.name = name, .terms = {{"loss", 1, count}}, .needs_unbroken_samples = true, .has_answers = true, .add_inputs = add_inputs};
+  return {.name = name,
+          .terms = {{"loss", 1, count}},
+          .needs_unbroken_samples = true,
+          .has_answers = true,
+          .add_inputs = add_inputs};
 }
 
 }  // namespace
@@ -205,8 +209,15 @@ const std::vector<ObjectiveRecord>& objective_records() {
              add_rewards(c, sample, inputs);
            }},
       // The losses that a model of --model may have, besides one for each target.
-      {.name = "per-sample", .terms = {{"loss", 1, count_once}}, .needs_unbroken_samples = true, .has_reference = false},
-      {.name = "batch-normalised", .terms = {{"loss", 1, count_once}}, .needs_unbroken_samples = true, .is_coupled = true, .has_reference = false},
+      {.name = "per-sample",
+       .terms = {{"loss", 1, count_once}},
+       .needs_unbroken_samples = true,
+       .has_reference = false},
+      {.name = "batch-normalised",
+       .terms = {{"loss", 1, count_once}},
+       .needs_unbroken_samples = true,
+       .is_coupled = true,
+       .has_reference = false},
       {.name = "experts", .terms = {{"lm"}, {"router", 1, count_tokens}}, .is_coupled = true, .has_reference = false},
   };
   return kRecords;

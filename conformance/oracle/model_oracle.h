@@ -11,7 +11,7 @@ namespace isoloss::conformance {
 // The user's own model, in the place of the case model.
 struct CustomModel {
   std::string name;
-  bool is_sampled = false;  // only some of its weights are reported, so no later step can start from them
+  bool is_sampled = false;          // only some of its weights are reported, so no later step can start from them
   Objective objective = kCausalLm;  // the record that says what its loss counts
 };
 

@@ -89,9 +89,8 @@ Evaluation ReferenceOracle::evaluate(const Case& c, const Weights& weights, cons
   const at::Tensor owner = at::tensor(owners);
   // The subject's factor keeps small fp16 gradients from underflowing.
   const double factor = c.scaler ? c.scaler->initial : 1;
-  const reference::Step result =
-      reference::unsplit_step(model, tensors_of(weights), stack(c, samples), factor * batch_shares.index_select(1, owner),
-                              loss);
+  const reference::Step result = reference::unsplit_step(model, tensors_of(weights), stack(c, samples),
+                                                         factor * batch_shares.index_select(1, owner), loss);
 
   Evaluation evaluation{.loss = result.loss / factor, .gradient = scaled(to_values(result.gradient), 1 / factor)};
   const at::Tensor sums = at::zeros_like(batch_shares).index_add(1, owner, result.sample_losses.to(at::kDouble));

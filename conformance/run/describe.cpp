@@ -82,7 +82,8 @@ std::string describe(const Case& c) {
   add(has_short_window(c), fmt::format("accumulation {}", c.accumulation_steps));
   add(c.dtype != Dtype::kFp32, name_of(c.dtype));
   const ObjectiveRecord& record = record_of(c.objective);
-  add(!c.evaluate && has_short_batch(c), fmt::format("the last with {} of {} rows", c.steps[0][0].back().size(), c.steps[0][0].front().size()));
+  add(!c.evaluate && has_short_batch(c),
+      fmt::format("the last with {} of {} rows", c.steps[0][0].back().size(), c.steps[0][0].front().size()));
   add(c.objective != kCausalLm && record.has_reference, fmt::format("the {} loss", c.objective));
   add(record.has_answers, "a second answer to each prompt");
   add(c.updates_per_rollout > 1, "one rollout for all steps");

@@ -63,8 +63,8 @@ Declaration with_limits(Declaration declaration, const Settings& settings) {
     replace_losses(declaration, kAnswers, "the subject is its own reference");
   if (settings.model) {
     // Whatever needs a variant of the case model is left out.
-    const std::set<Feature> general{Feature::kClipping, Feature::kMomentum, Feature::kSchedule, Feature::kResume,
-                                    Feature::kEvaluation, Feature::kRollouts};
+    const std::set<Feature> general{Feature::kClipping, Feature::kMomentum,   Feature::kSchedule,
+                                    Feature::kResume,   Feature::kEvaluation, Feature::kRollouts};
     const std::string reason = "this needs the case model, not --model";
     for (const Feature feature : all<Feature>()) {
       if (!general.contains(feature) && declaration.features.erase(feature) > 0)
@@ -88,7 +88,8 @@ Declaration with_limits(Declaration declaration, const Settings& settings) {
 
 // The others arrange tokens, counts or the case model.
 bool fits_any_samples(const std::string& property) {
-  constexpr std::array kParts{"/any-split", "/short-window", "/short-batch", "/several-steps", "/replicas-agree", "state/"};
+  constexpr std::array kParts{"/any-split",     "/short-window",   "/short-batch",
+                              "/several-steps", "/replicas-agree", "state/"};
   return std::ranges::any_of(kParts, [&](const char* part) { return property.find(part) != std::string::npos; });
 }
 

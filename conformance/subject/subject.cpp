@@ -25,8 +25,10 @@ bool has_valid_answers(const Case& c) {
   const auto is_answered = [](const Step& step) {
     return std::ranges::all_of(samples_in_order(step), [](const Sample& sample) { return sample.targets() > 0; });
   };
-  const bool is_one_rollout = std::ssize(c.steps) <= c.updates_per_rollout && std::ranges::count(c.steps, c.steps[0]) == std::ssize(c.steps);
-  return std::ranges::all_of(c.steps, is_answered) && c.updates_per_rollout >= 0 && (c.updates_per_rollout <= 1 || is_one_rollout);
+  const bool is_one_rollout =
+      std::ssize(c.steps) <= c.updates_per_rollout && std::ranges::count(c.steps, c.steps[0]) == std::ssize(c.steps);
+  return std::ranges::all_of(c.steps, is_answered) && c.updates_per_rollout >= 0 &&
+         (c.updates_per_rollout <= 1 || is_one_rollout);
 }
 
 constexpr int kMostRanks = 256;

@@ -36,9 +36,10 @@ enum class Feature : uint8_t {
   kRollouts,
 };
 template <>
-inline constexpr std::array kNames<Feature>{
-    "output-forms", "two-heads", "unused-output", "unused-parameter", "scale-loss", "static-scale", "dynamic-scale",
-    "clipping",     "momentum",  "schedule",      "resume",           "evaluation", "tied-stages",  "checkpointing", "rollouts"};
+inline constexpr std::array kNames<Feature>{"output-forms", "two-heads",     "unused-output", "unused-parameter",
+                                            "scale-loss",   "static-scale",  "dynamic-scale", "clipping",
+                                            "momentum",     "schedule",      "resume",        "evaluation",
+                                            "tied-stages",  "checkpointing", "rollouts"};
 
 enum class Padding : uint8_t { kAny, kRight };
 template <>
@@ -61,9 +62,9 @@ struct Declaration {
   bool uniform_shapes = false;  // and the same length
   Padding padding = Padding::kAny;
   bool short_windows = true;                // the last window may be short
-  bool short_batches = false;  // despite uniform_rows, the last micro-batch may have fewer
-  bool on_policy = false;  // it never takes old log-probabilities from the case
-  bool scores_answers = false;  // so the classifier of --model must have one output
+  bool short_batches = false;               // despite uniform_rows, the last micro-batch may have fewer
+  bool on_policy = false;                   // it never takes old log-probabilities from the case
+  bool scores_answers = false;              // so the classifier of --model must have one output
   bool equal_counts = false;                // every micro-batch of a run must have as many targets
   bool empty_step = false;                  // a step without any target logs 0 and leaves the weights alone
   std::vector<Dtype> dtypes{Dtype::kFp32};  // the first is the usual one

@@ -14,7 +14,9 @@
 
 namespace isoloss::engine {
 
-inline auto fields(Term& term) { return std::tie(term.name, term.weight, term.reduction, term.counts, term.weight_sums); }
+inline auto fields(Term& term) {
+  return std::tie(term.name, term.weight, term.reduction, term.counts, term.weight_sums);
+}
 
 // Where each value goes. Every rank works this out from the same gathered facts, and so all find the same mistakes.
 namespace pipeline {

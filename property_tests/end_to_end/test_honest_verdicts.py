@@ -62,6 +62,7 @@ USES = {
     "momentum": lambda case: case.momentum,
     "schedule": lambda case: case.lr_decay != 1,
     "resume": lambda case: case.resume_after,
+    "rollouts": lambda case: case.updates_per_rollout > 1,
     "tied-stages": lambda case: case.pipeline.stages > 1 and case._case["model"]["tied"],
     "checkpointing": lambda case: case.pipeline.checkpoint,
 }
@@ -78,6 +79,7 @@ def train(case):
 for name in isoloss.declaration.FEATURES:
     needed = {"dtypes": "fp32 fp16"} if name.endswith("-scale") else {}
     needed |= {"stages": 2} if name in ("tied-stages", "checkpointing") else {}
+    needed |= {"losses": "grpo-token"} if name == "rollouts" else {}
     isoloss.subject(variant=name, features=name, **needed)(train)
 for name in isoloss.declaration.LOSSES:
     isoloss.subject(variant=name, losses=name)(train)

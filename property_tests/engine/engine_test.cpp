@@ -104,6 +104,31 @@ TEST(Engine, AnySplitEqualsTheUnsplitStep) {
   }));
 }
 
+TEST(Engine, AWeightedMeanIsOverTheWeightsOfAllRanks) {
+  const at::Tensor class_weights = at::tensor({0.0, 0.25, 1.5});
+  const at::Tensor labels = at::tensor({0, 1, 2, 2, 1, 0, 2, 1}, at::kLong);
+  const at::Tensor start = at::arange(24.0).sin().view({8, 3});
+  const at::Tensor whole = start.to(at::kDouble).requires_grad_();
+  const at::Tensor want = at::cross_entropy_loss(whole, labels, class_weights.to(at::kDouble));
+  want.backward();
+  run_in_process(2, [&](const Group& group) {
+    const at::Tensor logits = start.clone().requires_grad_();
+    torch::optim::SGD optimizer({logits}, 1.0);
+    Engine engine(optimizer, {.group = group});
+    // The first micro-batch of rank 0 has a target, but no weight.
+    const auto window = (at::arange(4) + 4 * group->getRank()).split_with_sizes({1, 3});
+    std::vector<double> sums;
+    for (const at::Tensor& rows : window) sums.push_back(class_weight_sum(labels.index({rows}), class_weights));
+    engine.begin_step(Window::weighted_mean(sums));
+    EXPECT_THAT([&] { engine.backward(classification_loss(logits, labels, class_weights)); },
+                testing::ThrowsMessage<c10::Error>(testing::HasSubstr("but add up to 5.25")));
+    for (const at::Tensor& rows : window)
+      engine.backward(classification_loss(logits.index({rows}), labels.index({rows}), class_weights));
+    EXPECT_NEAR(engine.step().loss, want.item<double>(), kFp32Tolerance);
+    EXPECT_LT((whole - whole.grad() - logits).abs().max().item<double>(), kFp32Tolerance);
+  });
+}
+
 TEST(Engine, BackwardReturnsTheShareThatScaleLossGives) {
   run_in_process(2, [](const Group& group) {
     const at::Tensor w = parameter(6);

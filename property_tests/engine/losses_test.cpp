@@ -9,6 +9,7 @@
 #include <cmath>
 #include <vector>
 
+#include "isoloss/engine/experts.h"
 #include "isoloss/engine/rlhf.h"
 #include "isoloss/reference/cross_entropy.h"
 #include "isoloss/reference/rlhf.h"
@@ -126,6 +127,59 @@ Results advantages(const Draw& d) {
   return {{got.advantages, want}, {got.returns, want + exact(values) * mask}};
 }
 
+Results classes(const Draw& d) {
+  const at::Tensor mask = d.mask();
+  const at::Tensor ids = at::randint(5, mask.sizes(), at::kLong);
+  const at::Tensor labels = ids.masked_fill(~mask, kNoTarget);
+  const at::Tensor class_weights = at::rand({5}, at::kDouble) * at::arange(5);
+  const at::Tensor logits = d.reals({d.rows, d.length, 5});
+  const at::Tensor x = nan_outside(mask.unsqueeze(2), logits);
+  const at::Tensor y = leaf(exact(logits));
+  const at::Tensor weights = class_weights.take(ids) * mask;
+  const Loss loss = classification_loss(x, labels, class_weights, {.compute_fp32_loss = d.fp32});
+  EXPECT_EQ(loss.targets, mask.sum().item<int64_t>());
+  EXPECT_DOUBLE_EQ(loss.divisor(), weights.sum().item<double>());
+  EXPECT_EQ(loss.divisor(), class_weight_sum(labels, class_weights));
+  return {{loss.mean, (reference::token_losses(y, labels) * weights).sum() / weights.sum().clamp_min(1e-30), x, y}};
+}
+
+Results dpo(const Draw& d) {
+  const at::Tensor mask = at::stack({d.mask(), d.mask()});
+  const at::Tensor output = d.reals(mask.sizes());
+  const at::Tensor frozen = d.near(output);
+  const at::Tensor x = nan_outside(mask, output);
+  const at::Tensor y = leaf(exact(output));
+  DpoOptions options{.compute_fp32_loss = d.fp32};
+  options.beta = d.constant(options.beta, 0.5);
+  const Loss loss = dpo_loss({x[0], nan_outside(mask[0], frozen[0]), mask[0]}, {x[1], frozen[1], mask[1]}, options);
+  EXPECT_EQ(loss.targets, d.rows);
+  const at::Tensor sums = ((y - exact(frozen)) * mask).sum(2);
+  return {{loss.mean, (d.constant(0.1, 0.5) * (sums[1] - sums[0])).exp().log1p().mean(), x, y}};
+}
+
+template <Normaliser kNormaliser>
+Results grpo(const Draw& d) {
+  const at::Tensor mask = d.mask();
+  const at::Tensor output = d.reals();
+  const at::Tensor old = d.near(output);
+  const at::Tensor frozen = d.near(output);
+  const at::Tensor goal = d.reals({d.rows});
+  const at::Tensor x = nan_outside(mask, output);
+  const at::Tensor y = leaf(exact(output));
+  GrpoOptions options{.normaliser = kNormaliser, .max_length = 40, .compute_fp32_loss = d.fp32};
+  options.clip = d.constant(options.clip, 0.35);
+  options.beta = d.constant(options.beta, 0.01);
+  const Loss loss = grpo_loss({x, nan_outside(mask, frozen), mask}, nan_outside(mask, old), goal, options);
+  EXPECT_EQ(loss.targets, kNormaliser == Normaliser::kToken ? mask.sum().item<int64_t>() : d.rows);
+  const at::Tensor apart = exact(frozen) - y;
+  const at::Tensor each = reference::ppo_actor_losses(y, exact(old), exact(goal).unsqueeze(1), d.constant(0.2, 0.35)) +
+                          d.constant(0.04, 0.01) * (apart.exp() - apart - 1);
+  const at::Tensor lengths = kNormaliser == Normaliser::kSequence ? mask.sum(1).clamp_min(1) : at::full({d.rows}, 40);
+  const at::Tensor want =
+      kNormaliser == Normaliser::kToken ? mean_over(mask, each) : ((each * mask).sum(1) / lengths).mean();
+  return {{loss.mean, want, x, y}};
+}
+
 // Relative to the largest expected value, or to 1 if that is smaller.
 double error(const at::Tensor& got, const at::Tensor& want) {
   EXPECT_EQ(got.sizes(), want.sizes());
@@ -191,14 +245,21 @@ INSTANTIATE_TEST_SUITE_P(Every, Losses,
                                          NamedLoss{"pairwise", pairwise},
                                          NamedLoss{"actor", ppo<ppo_actor_loss, reference::ppo_actor_losses>},
                                          NamedLoss{"critic", ppo<ppo_critic_loss, reference::ppo_critic_losses>},
-                                         NamedLoss{"rewards", rewards}, NamedLoss{"advantages", advantages}),
+                                         NamedLoss{"rewards", rewards}, NamedLoss{"advantages", advantages},
+                                         NamedLoss{"classes", classes}, NamedLoss{"dpo", dpo},
+                                         NamedLoss{"grpo_token", grpo<Normaliser::kToken>},
+                                         NamedLoss{"grpo_sequence", grpo<Normaliser::kSequence>},
+                                         NamedLoss{"grpo_constant", grpo<Normaliser::kConstant>}),
                          [](const auto& test) { return test.param.name; });
 
 TEST(LossArguments, AnEmptyBatchHasTheLossZero) {
   const at::Tensor x = leaf(at::zeros({0, 3}, at::kDouble));
   const at::Tensor ids = x.to(at::kLong);
   for (const Loss& loss : {pairwise_reward_loss(ids, ids, x, x, {}).loss, ppo_actor_loss(x, x, x, x > 0),
-                           ppo_critic_loss(x, x, x, x > 0), causal_lm_loss(x.unsqueeze(2), ids)}) {
+                           dpo_loss({x, x, x > 0}, {x, x, x > 0}), grpo_loss({x, x, x > 0}, x, x.sum(1)),
+                           load_balancing_loss(x, x.sum(1) > 0, at::zeros({3}, at::kLong)),
+                           classification_loss(x, ids.sum(1), at::ones({3})), ppo_critic_loss(x, x, x, x > 0),
+                           causal_lm_loss(x.unsqueeze(2), ids)}) {
     EXPECT_EQ(loss.targets, 0);
     EXPECT_EQ(loss.mean.item<double>(), 0);
     EXPECT_TRUE(loss.mean.requires_grad());
@@ -220,6 +281,28 @@ TEST(LossArguments, BadOnesAreNamed) {
   EXPECT_THAT([&] { ppo_advantages(x, x, mask, {.gamma = 2}); }, says("must be in [0, 1], but got 2"));
   EXPECT_THAT([&] { pairwise_reward_loss(ids, ids * 0, x, x, {}); }, says("pair 0 has an empty sequence"));
   EXPECT_THAT([&] { pairwise_reward_loss(ids, ids.clamp_max(1), x, x, {}); }, says("differs only after both ends"));
+  const at::Tensor label = at::ones({1}, at::kLong);
+  EXPECT_THAT([&] { classification_loss(x, label, at::ones({2})); },
+              says("one value for each of 3 classes, but has 2"));
+  EXPECT_THAT([&] { class_weight_sum(label, -at::ones({3})); }, says("class_weights must be at least 0, but got -1"));
+  EXPECT_THAT([&] { group_advantages(x.t()); }, says("with G > 1, but got [3, 1]"));
+  EXPECT_THAT([&] { grpo_loss({x, x, mask}, x, x); }, says("advantages must have the shape [1]"));
+  EXPECT_THAT([&] { grpo_loss({x, x, mask}, x, x.sum(1), {.normaliser = Normaliser::kConstant}); },
+              says("needs a positive max_length"));
+  EXPECT_THAT([&] { expert_counts(x, label > 0, {.top_k = 4}); }, says("top_k must be in [1, 3], but is 4"));
+  EXPECT_THAT([&] { load_balancing_loss(x, label > 0, ids[0] * 0); }, says("include this micro-batch's 2 choices"));
+}
+
+TEST(PostTraining, KnownValues) {
+  const at::Tensor advantages = group_advantages(at::tensor({1.0, 2.0, 3.0, 5.0, 5.0, 5.0}).view({2, 3}), 1);
+  EXPECT_TRUE(advantages.equal(at::tensor({-0.5, 0.0, 0.5, 0.0, 0.0, 0.0}).view({2, 3})));
+
+  // With one expert for each token, f is (2/3, 1/3) and P is (7/12, 5/12).
+  const at::Tensor logits = at::tensor({3.0, 1.0, 3.0, 1.0, 1.0, 3.0, -1.0, -1.0}).view({4, 2}).log();
+  const at::Tensor routed = at::arange(4) < 3;
+  const at::Tensor counts = expert_counts(logits, routed, {.top_k = 1});
+  EXPECT_TRUE(counts.equal(at::tensor({2, 1}, at::kLong)));
+  EXPECT_DOUBLE_EQ(load_balancing_loss(logits, routed, counts, {.top_k = 1}).mean.item<double>(), 19.0 / 18);
 }
 
 }  // namespace

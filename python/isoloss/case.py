@@ -87,7 +87,11 @@ class Case:
         self._texts: dict[str, str] = {}
         self.uniform_shapes: bool = self._case["uniform_shapes"]
         samples = self.samples() if self.uniform_shapes and not self._data else []
-        self._widths = {key: max(len(each[key]) for each in samples) for key, first in (samples[0] if samples else {}).items() if isinstance(first, list)}
+        self._widths = {
+            key: max(len(each[key]) for each in samples)
+            for key, first in (samples[0] if samples else {}).items()
+            if isinstance(first, list)
+        }
 
         plan = self._case["pipeline"] or _ONE_STAGE | {"schedule": declaration.schedules[0]}
         replicas = len(self._steps[0])

@@ -34,7 +34,9 @@ def configure(features: tuple[str, ...], options: dict[str, Any]) -> dict[str, A
     return configured(options, Trainer, TrainingArguments, features, lacks)
 
 
-declare = functools.partial(isoloss.subject, model="hf", uniform_rows=True, short_batches=True, loss_resolution=RESOLUTION)
+declare = functools.partial(
+    isoloss.subject, model="hf", uniform_rows=True, short_batches=True, loss_resolution=RESOLUTION
+)
 
 
 @declare(variant="training", cases=4, configure=functools.partial(configure, TRAINING))

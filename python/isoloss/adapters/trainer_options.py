@@ -160,7 +160,9 @@ def _check_trainer(name: str, base: type) -> None:
         return
     subjects = [subject for subject, each in ADAPTERS.items() for known, _ in each.subclasses if known in of_trl]
     if subjects:
-        raise isoloss.UsageError(f"--option trainer: '{name}' is a subclass of {of_trl[0]}; check {subjects[0]} with it")
+        raise isoloss.UsageError(
+            f"--option trainer: '{name}' is a subclass of {of_trl[0]}; check {subjects[0]} with it"
+        )
     raise isoloss.UsageError(
         f"'{name}' is a subclass of {of_trl[0]}, which trains on other data than a case's; run your script under `isoloss vary`"
     )
@@ -170,7 +172,9 @@ def _lora_fields(given: object) -> dict[str, Any] | None:
     if given is None:
         return None
     if given != "lora" and not isinstance(given, dict):
-        raise isoloss.UsageError(f"--option peft must be lora, or a JSON object of LoraConfig's fields, but is {given!r}")
+        raise isoloss.UsageError(
+            f"--option peft must be lora, or a JSON object of LoraConfig's fields, but is {given!r}"
+        )
     import peft
 
     fields = given if isinstance(given, dict) else {}
@@ -193,7 +197,12 @@ def _check_collator(name: str) -> None:
 
 
 def configured(
-    options: dict[str, Any], base: type, kind: Any, features: tuple[str, ...], lacks: dict[str, str], own: Fields = _NO_FIELDS
+    options: dict[str, Any],
+    base: type,
+    kind: Any,
+    features: tuple[str, ...],
+    lacks: dict[str, str],
+    own: Fields = _NO_FIELDS,
 ) -> dict[str, Any]:
     """The declaration's keywords for these options. `base` is the trainer's class, and `kind` that of its arguments."""
     given = dict(options)
@@ -238,7 +247,9 @@ def configured(
             raise refusal("bf16", "the model of a 16-bit case has no layer for LoRA to adapt")
         dtypes = ("fp32",)
         notes.append("LoRA starts from random weights, so that both of its matrices get a gradient.")
-        dropped |= dict.fromkeys(("output-forms", "unused-output", "unused-parameter"), "only LoRA's weights are trained")
+        dropped |= dict.fromkeys(
+            ("output-forms", "unused-output", "unused-parameter"), "only LoRA's weights are trained"
+        )
     is_own = lora is not None or any(is_among(name, own.of_objective) for name in arguments)
     return {
         "options": {"arguments": arguments, "trainer": trainer, "collator": collator, "peft": lora},

@@ -154,7 +154,11 @@ def expect_own_steps(case: isoloss.Case, trainer: Any) -> None:
         return
     found = isoloss.load(case.options["trainer"])
     has_answers = "other_ids" in case.samples()[0] if not case.has_own_data else False
-    other_data = "it gets only its base class's usual columns; run your script under `isoloss vary`" if has_answers else OTHER_DATA
+    other_data = (
+        "it gets only its base class's usual columns; run your script under `isoloss vary`"
+        if has_answers
+        else OTHER_DATA
+    )
     expect_first_step(trainer, "training_step", found, lambda _: other_data)
     in_evaluation = "in evaluation, compute_loss must honour return_outputs; --variant training checks training alone"
     expect_first_step(
@@ -162,7 +166,12 @@ def expect_own_steps(case: isoloss.Case, trainer: Any) -> None:
     )
 
 
-def run(case: isoloss.Case, build: Callable[[isoloss.Case], Any], factor_of: FactorOf | None = None, expect: Callable[[isoloss.Case, Any], None] = expect_order) -> None:
+def run(
+    case: isoloss.Case,
+    build: Callable[[isoloss.Case], Any],
+    factor_of: FactorOf | None = None,
+    expect: Callable[[isoloss.Case, Any], None] = expect_order,
+) -> None:
     with setting_up(case):
         trainer = build(case)
     expect_own_steps(case, trainer)

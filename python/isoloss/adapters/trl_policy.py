@@ -18,7 +18,9 @@ from isoloss.adapters.trainer_options import LACKS, Fields, configured
 from isoloss.adapters.trainer_run import RESOLUTION, lora_config, trainer_class, training_arguments
 
 FEATURES = ("clipping", "momentum", "schedule")
-POLICY_LACKS = dict.fromkeys((*LACKS, "output-forms", "unused-output", "unused-parameter"), "this trainer has its own loss")
+POLICY_LACKS = dict.fromkeys(
+    (*LACKS, "output-forms", "unused-output", "unused-parameter"), "this trainer has its own loss"
+)
 POLICY_LACKS |= dict.fromkeys(("resume", "evaluation"), "only training is checked for this trainer")
 # The loss types differ only in how they weigh the samples of a step.
 FOCUS = "*/equal-tokens-* */uneven-tokens-* accumulation/short-batch-*"
@@ -36,7 +38,9 @@ class Prompt:
 
 def prompts_of(case: isoloss.Case) -> list[Prompt]:
     if case.has_own_data:
-        raise isoloss.SetupError("--data gives no tokenizer, which this trainer needs; run your script under `isoloss vary`")
+        raise isoloss.SetupError(
+            "--data gives no tokenizer, which this trainer needs; run your script under `isoloss vary`"
+        )
 
     def prompt(sample: Mapping[str, Any]) -> Prompt:
         start = sample["other_mask"].index(1) + 1

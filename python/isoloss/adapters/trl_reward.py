@@ -38,7 +38,9 @@ def scorer_of(case: isoloss.Case) -> Any:
 
 
 def build(case: isoloss.Case) -> Any:
-    return trl_policy.built(case, RewardTrainer, RewardConfig, rows_of(case), {"max_length": None}, model=scorer_of(case))
+    return trl_policy.built(
+        case, RewardTrainer, RewardConfig, rows_of(case), {"max_length": None}, model=scorer_of(case)
+    )
 
 
 def train(case: isoloss.Case) -> None:

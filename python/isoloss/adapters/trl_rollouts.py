@@ -85,14 +85,19 @@ class Rollouts:
         def function(number: int) -> Callable[..., list[float]]:
             def reward(rewards: list[list[float]], **_: Any) -> list[float]:
                 places = (index % self.size for index in range(len(rewards)))
-                return [pair[place % 2] ** (number + 1) + place // 2 / 3 for pair, place in zip(rewards, places, strict=True)]
+                return [
+                    pair[place % 2] ** (number + 1) + place // 2 / 3
+                    for pair, place in zip(rewards, places, strict=True)
+                ]
 
             return reward
 
         return [function(number) for number in range(self.reward_count)]
 
 
-def built(case: isoloss.Case, base: Any, kind: Any, rollouts: Rollouts, settings: dict[str, Any], **keywords: Any) -> Any:
+def built(
+    case: isoloss.Case, base: Any, kind: Any, rollouts: Rollouts, settings: dict[str, Any], **keywords: Any
+) -> Any:
     policy = trl_policy.policy_of(case)
     settings = settings | {
         "num_generations": rollouts.size,
@@ -110,7 +115,9 @@ def built(case: isoloss.Case, base: Any, kind: Any, rollouts: Rollouts, settings
             save_model(reference, f"{folder}/model.safetensors")
             policy.config._name_or_path = folder
         rewards = rollouts.reward_functions()
-        return trl_policy.built(case, base, kind, rollouts.rows(), settings, model=policy, reward_funcs=rewards, **keywords)
+        return trl_policy.built(
+            case, base, kind, rollouts.rows(), settings, model=policy, reward_funcs=rewards, **keywords
+        )
 
 
 @contextlib.contextmanager

@@ -15,7 +15,9 @@ from isoloss.adapters.trainer_options import LACKS, Fields, configured
 from isoloss.adapters.trainer_run import RESOLUTION, expect_order, lora_config, run, trainer_class, training_arguments
 from isoloss.adapters.trl_policy import FOCUS, asked_types, loss_types
 
-FIELDS = Fields(honoured="packing packing_strategy padding_free pad_to_multiple_of", of_objective="router_aux_loss_coef")
+FIELDS = Fields(
+    honoured="packing packing_strategy padding_free pad_to_multiple_of", of_objective="router_aux_loss_coef"
+)
 COLLATED = ("packing", "padding_free", "pad_to_multiple_of")  # by TRL's own collator
 CROSS_ENTROPY = ("nll", "chunked_nll")
 FEATURES = ("clipping", "momentum", "schedule", "resume")
@@ -51,9 +53,16 @@ def packed(case: isoloss.Case, strategy: str) -> Dataset:
 
 def build(case: isoloss.Case) -> Any:
     given = case.options["arguments"]
-    more: dict[str, Any] = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1} if given.get("packing") else {}
+    more: dict[str, Any] = (
+        {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1} if given.get("packing") else {}
+    )
     arguments = training_arguments(
-        case, SFTConfig, max_length=None, dataset_kwargs={"skip_prepare_dataset": True}, remove_unused_columns=False, **more
+        case,
+        SFTConfig,
+        max_length=None,
+        dataset_kwargs={"skip_prepare_dataset": True},
+        remove_unused_columns=False,
+        **more,
     )
     model = case.model()
     # TRL's collator reads no attention mask, so it can serve only where the samples' padding can be taken off.
@@ -62,7 +71,9 @@ def build(case: isoloss.Case) -> Any:
     trainer = trainer_class(case, SFTTrainer)(
         model=model,
         args=arguments,
-        train_dataset=packed(case, arguments.packing_strategy) if arguments.packing else Dataset.from_list(case.samples()),
+        train_dataset=packed(case, arguments.packing_strategy)
+        if arguments.packing
+        else Dataset.from_list(case.samples()),
         data_collator=None if collates else collator_of(case, model),
         processing_class=tokenizer(),
         **({} if case.options["peft"] is None else {"peft_config": lora_config(case, model)}),
@@ -106,8 +117,12 @@ def train(case: isoloss.Case) -> None:
     run(case, build, expect=expect_packs if case.options["arguments"].get("packing") else expect_order)
 
 
-declare = functools.partial(isoloss.subject, model="hf", uniform_rows=True, short_batches=True, loss_resolution=RESOLUTION)
+declare = functools.partial(
+    isoloss.subject, model="hf", uniform_rows=True, short_batches=True, loss_resolution=RESOLUTION
+)
 for name in (each for each in loss_types(SFTConfig) if each not in ("", *CROSS_ENTROPY)):
     declare(variant=name, focus=FOCUS, cases=2, configure=functools.partial(configure, (), name))(train)
-declare(variant="evaluation", focus="state/evaluation*", configure=functools.partial(configure, ("evaluation",), ""))(train)
+declare(variant="evaluation", focus="state/evaluation*", configure=functools.partial(configure, ("evaluation",), ""))(
+    train
+)
 declare(variant="training", cases=3, configure=functools.partial(configure, FEATURES, ""))(train)

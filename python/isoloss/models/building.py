@@ -14,7 +14,9 @@ from isoloss.errors import SetupError
 
 Builder = Callable[[], nn.Module]  # It can be pickled.
 
-_RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|jitter|mask_(time|feature)_prob|stochastic_depth|drop_connect")
+_RANDOMNESS = re.compile(
+    r"dropout|pdrop|layerdrop|drop_path|drop_prob|drop_rate|jitter|mask_(time|feature)_prob|stochastic_depth|drop_connect"
+)
 _EMBEDDING_SPREAD = 0.3
 _GAIN = 0.6
 

@@ -38,7 +38,9 @@ class Inputs:
         return bool(self.shape) or self.task == "span"
 
     def translate(self, sample: Sample) -> Sample:
-        tokens = {key: [self.ids[token] for token in sample[key]] for key in ("input_ids", "other_ids") if key in sample}
+        tokens = {
+            key: [self.ids[token] for token in sample[key]] for key in ("input_ids", "other_ids") if key in sample
+        }
         has_answers = "other_ids" in sample
         if not self.is_per_token and not has_answers:
             return self._with_one_label(tokens["input_ids"], sample["attention_mask"])
@@ -66,7 +68,9 @@ class Inputs:
             positions = {"start_positions": start, "end_positions": end}
             return {"input_ids": ids + padding, "attention_mask": [1] * len(ids) + padding} | positions
         scores = torch.randn(self.classes, generator=generator)
-        labels = {"class": scores.argmax(), "scores": scores.squeeze(), "tags": (scores > 0).float()}[self.task].tolist()
+        labels = {"class": scores.argmax(), "scores": scores.squeeze(), "tags": (scores > 0).float()}[
+            self.task
+        ].tolist()
         if self.shape:
             return {self.name: torch.randn(self.shape, generator=generator), "labels": labels}
         return {"input_ids": ids, "attention_mask": [1] * len(ids), "labels": labels}

@@ -38,7 +38,10 @@ class Reference:
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The logits, and the model's own loss if it has one. A span's logits are [B, T, 2]."""
         # Some models write to their labels.
-        batch = {key: each.to(self.dtype if each.is_floating_point() else each.dtype, copy=True) for key, each in batch.items()}
+        batch = {
+            key: each.to(self.dtype if each.is_floating_point() else each.dtype, copy=True)
+            for key, each in batch.items()
+        }
         output: Any
         if self.style == "hf":
             output = self.model(**batch)
@@ -50,7 +53,9 @@ class Reference:
         else:
             logits, loss = self.model(batch["input_ids"], batch["attention_mask"], batch["labels"]), None
         if not isinstance(logits, Tensor) or (self.inputs.is_per_token and logits.shape[:-1] != batch["labels"].shape):
-            raise Unsupported(f"it does not return one row of logits for each {'token' if self.inputs.is_per_token else 'sample'}")
+            raise Unsupported(
+                f"it does not return one row of logits for each {'token' if self.inputs.is_per_token else 'sample'}"
+            )
         return logits, loss
 
     def row_sums(self, logits: Tensor, batch: Batch) -> Tensor:
@@ -67,7 +72,9 @@ class Reference:
         if self.inputs.shifts:
             logits, labels = logits[:, :-1], labels[:, 1:]
         is_target = labels != NO_TARGET
-        losses = F.cross_entropy(logits[is_target], labels[is_target], reduction="none", label_smoothing=self.label_smoothing)
+        losses = F.cross_entropy(
+            logits[is_target], labels[is_target], reduction="none", label_smoothing=self.label_smoothing
+        )
         return logits.new_zeros(labels.shape).masked_scatter(is_target, losses).sum(1)
 
     def mean(self, logits: Tensor, batch: Batch) -> Tensor:

@@ -77,7 +77,9 @@ def with_convention(reference: Reference) -> Reference:
 def has_batch_norm(reference: Reference) -> bool:
     """A classifier that has is judged all the same: its verdict then says that its loss is defined on the micro-batch."""
     modules = reference.model.modules()
-    return not reference.inputs.is_per_token and any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in modules)
+    return not reference.inputs.is_per_token and any(
+        isinstance(each, nn.modules.batchnorm._BatchNorm) for each in modules
+    )
 
 
 def trusted_result(reference: Reference) -> Result:
@@ -86,7 +88,9 @@ def trusted_result(reference: Reference) -> Result:
     if not 0 < _norm([whole[0]]) * _norm([*whole[1].values()]) < math.inf:
         raise Unsupported("its loss or gradient is zero or not finite")
     padding = 0 if reference.inputs.has_one_shape else 11
-    if _agree(whole, _probe(reference, split=not has_batch_norm(reference))) and _agree(whole, _probe(reference, False, padding)):
+    if _agree(whole, _probe(reference, split=not has_batch_norm(reference))) and _agree(
+        whole, _probe(reference, False, padding)
+    ):
         return whole
     if not _agree(whole, _probe(reference)):
         raise Unsupported("it gives another result each time, even without dropout")

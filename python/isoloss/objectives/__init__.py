@@ -8,7 +8,22 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-NAMES = ("causal-lm", "two-heads", "log-probs", "reward", "ppo-actor", "ppo-critic", "advantages", "sequence-classes", "token-classes", "dpo", "grpo-token", "grpo-sequence", "grpo-constant", "load-balancing")
+NAMES = (
+    "causal-lm",
+    "two-heads",
+    "log-probs",
+    "reward",
+    "ppo-actor",
+    "ppo-critic",
+    "advantages",
+    "sequence-classes",
+    "token-classes",
+    "dpo",
+    "grpo-token",
+    "grpo-sequence",
+    "grpo-constant",
+    "load-balancing",
+)
 
 
 class Functions(NamedTuple):

@@ -173,7 +173,11 @@ def _import(request: dict[str, Any]) -> Subject:
     is_own, data = request.get("objective") == "own", request.get("data", "")
     # The reference of --model knows only the model's own loss.
     has_other_loss = lambda each: bool(adapter and request.get("models") and "causal-lm" not in each.losses)  # noqa: E731
-    variants = {each.variant: own.declared(each, is_own or has_other_loss(each), data) for each in configured if each is not None}
+    variants = {
+        each.variant: own.declared(each, is_own or has_other_loss(each), data)
+        for each in configured
+        if each is not None
+    }
     if not variants:
         raise UsageError(f"--option: no variant of {name} fits these options")
 

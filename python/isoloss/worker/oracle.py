@@ -86,7 +86,9 @@ def _inputs(model: Any, style: str) -> Inputs:
 
 def _note(model: nn.Module, origin: str, size: int, left: prepared.Prepared) -> str:
     name = type(model.model if isinstance(model, building.LogitsOnly) else model).__name__
-    own_loss = _OWN_LOSSES.get(left.inputs.task, f"its own loss on {'shifted' if left.inputs.shifts else 'unshifted'} labels")
+    own_loss = _OWN_LOSSES.get(
+        left.inputs.task, f"its own loss on {'shifted' if left.inputs.shifts else 'unshifted'} labels"
+    )
     parts = [f"{size:,} parameters", "no dropout", own_loss if left.style == "hf" else "the next-token loss"]
     parts += [f"its router loss on, with {name}={value:g}" for name, value in left.router_weights.items()]
     parts.append(f"a reference in {'float64' if left.has_float64 else 'fp32'}")
@@ -104,9 +106,13 @@ def _objective(left: prepared.Prepared) -> str:
 
 def _require_task(model: nn.Module, style: str) -> None:
     if style == "scores" and (tasks.task_of(model) != "scores" or model.config.num_labels != 1):  # type: ignore[union-attr]
-        raise Unsupported("this subject needs a sequence classifier with one label, such as LlamaForSequenceClassification")
+        raise Unsupported(
+            "this subject needs a sequence classifier with one label, such as LlamaForSequenceClassification"
+        )
     if style == "plain" and tasks.task_of(model) != "tokens":
-        raise Unsupported("this subject takes the next-token loss; check one that takes the model's own, such as hf-trainer")
+        raise Unsupported(
+            "this subject takes the next-token loss; check one that takes the model's own, such as hf-trainer"
+        )
 
 
 def _prepare_with(builder: building.Builder, models: Mapping[str, Any], style: str, origin: str) -> dict[str, Any]:
@@ -133,7 +139,9 @@ def _prepare_with(builder: building.Builder, models: Mapping[str, Any], style: s
     sample_size = max(16, _SAMPLED_VALUES // len(parameters)) if size > _MOST_WHOLE_VALUES else None
     has_remote_code = any(name.startswith("transformers_modules.") for name in sys.modules)
     is_coupled = bool(router_weights) or trust.has_batch_norm(reference)
-    left = prepared.Prepared(models["folder"], style, reference.inputs, sample_size, has_float64, has_remote_code, router_weights, is_coupled)
+    left = prepared.Prepared(
+        models["folder"], style, reference.inputs, sample_size, has_float64, has_remote_code, router_weights, is_coupled
+    )
     left.save(builder, model)
     _models[torch.float32] = model
     return {
@@ -152,7 +160,9 @@ def _prepare(name: str, models: Mapping[str, Any], style: str) -> dict[str, Any]
         attempts = [functools.partial(_file_builder, name)]
         origin = f"from {name}, with {'its own' if models['real_weights'] else 'random'} weights"
     else:
-        attempts = _hugging_face().attempts(name, models["real_weights"], models["trust_remote_code"], one_score=style == "scores")
+        attempts = _hugging_face().attempts(
+            name, models["real_weights"], models["trust_remote_code"], one_score=style == "scores"
+        )
         origin = f"with the weights of {name}" if models["real_weights"] else "shrunk, with random weights"
 
     errors = []
