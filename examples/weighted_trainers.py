@@ -5,6 +5,8 @@ isoloss check examples/weighted_trainers.py:Dpo
 isoloss check examples/weighted_trainers.py:DpoOnTokens --option loss_type=sft
 isoloss check examples/weighted_trainers.py:Kto --option loss_type=apo_zero_unpaired
 isoloss check examples/weighted_trainers.py:Reward
+
+They need a release of transformers whose Trainer reads `loss_is_scaled_for_ga`.
 """
 
 from typing import Any
@@ -15,7 +17,7 @@ from trl import DPOTrainer, KTOTrainer, RewardTrainer
 
 
 class Weighted(Trainer):  # type: ignore[misc]
-    """For a loss that is the mean over whatever `count` counts in a micro-batch. It needs Trainer's `loss_is_scaled_for_ga`."""
+    """For a loss that is the mean over whatever `count` counts in a micro-batch."""
 
     def count(self, batch: Any) -> int:
         return len(next(iter(batch.values())))

@@ -164,7 +164,8 @@ def _check_trainer(name: str, base: type) -> None:
             f"--option trainer: '{name}' is a subclass of {of_trl[0]}; check {subjects[0]} with it"
         )
     raise isoloss.UsageError(
-        f"'{name}' is a subclass of {of_trl[0]}, which trains on other data than a case's; run your script under `isoloss vary`"
+        f"'{name}' is a subclass of {of_trl[0]}, which trains on other data than a case's; "
+        "run your script under `isoloss vary`"
     )
 
 

@@ -74,25 +74,25 @@ def training_arguments(case: isoloss.Case, kind: Any, **more: Any) -> Any:
     if case.has_own_data:
         more["remove_unused_columns"] = False
     batch_size = case.micro_batch_size
-    settings = dict(
-        output_dir=str(case.folder),
-        use_cpu=case.device.type == "cpu",
-        per_device_train_batch_size=batch_size,
-        per_device_eval_batch_size=batch_size,
-        gradient_accumulation_steps=case.accumulation_steps,
-        num_train_epochs=1,
-        learning_rate=case.lr,
-        bf16=case.dtype == torch.bfloat16,
-        fp16=case.dtype == torch.float16,
-        tf32=False,
-        dataloader_pin_memory=False,  # The case's collator puts a batch on the device.
-        max_grad_norm=case.max_grad_norm or 0,  # The default clipping would hide a gradient of the wrong size,
-        logging_nan_inf_filter=False,  # and this filter a NaN.
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
+    settings = {
+        "output_dir": str(case.folder),
+        "use_cpu": case.device.type == "cpu",
+        "per_device_train_batch_size": batch_size,
+        "per_device_eval_batch_size": batch_size,
+        "gradient_accumulation_steps": case.accumulation_steps,
+        "num_train_epochs": 1,
+        "learning_rate": case.lr,
+        "bf16": case.dtype == torch.bfloat16,
+        "fp16": case.dtype == torch.float16,
+        "tf32": False,
+        "dataloader_pin_memory": False,  # The case's collator puts a batch on the device.
+        "max_grad_norm": case.max_grad_norm or 0,  # The default clipping would hide a gradient of the wrong size,
+        "logging_nan_inf_filter": False,  # and this filter a NaN.
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
     arguments = kind(**settings | more | case.options["arguments"])
     if arguments.world_size != case.world_size:
         raise isoloss.SetupError(f"Trainer sees {arguments.world_size} of the {case.world_size} ranks")
@@ -100,7 +100,7 @@ def training_arguments(case: isoloss.Case, kind: Any, **more: Any) -> Any:
 
 
 def lora_config(case: isoloss.Case, model: Any) -> Any:
-    """peft's own start, with one matrix at 0, would leave the other without a gradient and the policy its own reference."""
+    """With one matrix at 0, as peft starts, the other has no gradient and the policy is its own reference."""
     import peft
 
     is_causal = model.get_output_embeddings() is not None and case.shifts_labels

@@ -22,7 +22,7 @@ SLOPE = 1 / 2
 
 
 def rows_of(case: isoloss.Case) -> list[dict[str, Any]]:
-    """That estimate pairs each prompt with its neighbour's answer. With one prompt, the rows' order is of no account."""
+    """That estimate pairs each prompt with its neighbour's answer. With one prompt, their order does not matter."""
     prompts = trl_policy.prompts_of(case)
     prompt = text_of([case.ordinary_token])
     return [

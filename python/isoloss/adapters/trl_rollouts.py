@@ -67,7 +67,7 @@ class Rollouts:
         self.due = iter(slices[case.rank :: ranks])
 
     def answers_to(self, prompt: Prompt) -> list[list[int]]:
-        """A group of more than two repeats them, with their tokens turned round. Only some end as a finished one does."""
+        """A group of more than two repeats them, with their tokens turned round. One counts as truncated."""
         pairs = ((prompt.answers[index % 2], index // 2) for index in range(self.size))
         answers = [answer[turn:] + answer[:turn] for answer, turn in pairs]
         return [each + [0] * (self.masks_truncated and index != 1) for index, each in enumerate(answers)]
@@ -122,7 +122,7 @@ def built(
 
 @contextlib.contextmanager
 def in_order(base: Any) -> Iterator[None]:
-    """The trainer would deal a rank's completions out to its micro-batches anew, which the diagnosis could not follow."""
+    """The trainer would deal a rank's completions out anew, which the diagnosis could not follow."""
     kept = dict.fromkeys(("shuffle_sequence_dict", "permute_sequence_dict"), lambda batch, *_: batch)
     with mock.patch.dict(vars(inspect.getmodule(base)), kept):
         yield

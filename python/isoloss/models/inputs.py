@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 Sample = dict[str, Any]
-# A label for each token; or for each sample one class, numbers to regress on, a 0 or 1 for each class, or two positions.
+# A label for each token; or for each sample one class, numbers to regress on, a flag for each class, or two positions.
 Task = Literal["tokens", "token-classes", "class", "scores", "tags", "span"]
 
 NO_TARGET = -100

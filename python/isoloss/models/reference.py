@@ -93,7 +93,7 @@ class Reference:
         return [self.row_sums(logits.to(self.dtype), batch), router.to(self.dtype) * batch["attention_mask"].sum(1)]
 
     def unsplit(self, batches: Sequence[list[Sample]], shares: Tensor, further_padding: int = 0) -> Tensor:
-        """Each term's sum in each micro-batch, from one pass. Adds the gradient of their sum by `shares` to the model's."""
+        """Each term's sum in each micro-batch, from one pass. Their sum by `shares` adds to the model's gradient."""
         batch = collate([sample for samples in batches for sample in samples], further_padding)
         with torch.set_grad_enabled(bool(shares.any())):
             parts = torch.stack(self.rows(batch)).split([len(samples) for samples in batches], 1)

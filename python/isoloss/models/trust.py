@@ -75,7 +75,7 @@ def with_convention(reference: Reference) -> Reference:
 
 
 def has_batch_norm(reference: Reference) -> bool:
-    """A classifier that has is judged all the same: its verdict then says that its loss is defined on the micro-batch."""
+    """Such a classifier is judged all the same: its verdict says that its loss is defined on the micro-batch."""
     modules = reference.model.modules()
     return not reference.inputs.is_per_token and any(
         isinstance(each, nn.modules.batchnorm._BatchNorm) for each in modules
