@@ -125,7 +125,8 @@ def test_each_kind_of_failure_has_a_script_that_tells_broken_from_mended(
     assert len(scripts) >= len(sample)
 
     def statuses():
-        output = subprocess.check_output([sys.executable, "-c", IN_TURN, warm_python, *scripts], cwd=tmp_path, text=True)
+        command = [sys.executable, "-c", IN_TURN, warm_python, *scripts]
+        output = subprocess.check_output(command, cwd=tmp_path, text=True)
         return dict(zip(scripts, map(int, output.split()), strict=True))
 
     assert statuses() == dict.fromkeys(scripts, 1)
