@@ -145,26 +145,37 @@ def test_an_auxiliary_loss_is_turned_down(prepare, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("config", "style", "is_left_out"),
+    ("config", "style", "weights"),
     [
-        ({}, "hf", True),
-        ({"output_router_logits": True}, "hf", True),
-        ({"output_router_logits": True, "router_aux_loss_coef": 0.0}, "hf", False),
-        ({}, "plain", False),
+        ({}, "hf", {"router_aux_loss_coef": 0.1}),
+        ({"output_router_logits": True, "router_aux_loss_coef": 0.5}, "hf", {"router_aux_loss_coef": 0.5}),
+        ({"output_router_logits": True, "router_aux_loss_coef": 0.0}, "hf", {}),
+        ({}, "plain", {}),
     ],
 )
-def test_a_router_loss_is_left_out_only_if_it_has_weight(tmp_path, config, style, is_left_out):
+def test_a_router_loss_is_on_if_it_has_weight(prepare, tmp_path, config, style, weights):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral"} | config))
-    models = {"folder": str(tmp_path), "real_weights": False, "trust_remote_code": False}
-    assert bool(oracle._prepare(str(tmp_path), models, style)["texts"]["left_out"]) == is_left_out
+    assert prepare(tmp_path, style).router_weights == weights
 
 
-def test_a_model_with_a_router_loss_neither_passes_nor_fails_for_it(isoloss, long):
-    subjects = ("trl-sft", "hf-trainer") if long else ("trl-sft",)
-    run = isoloss("check", *subjects, "--model", "MixtralForCausalLM", *EQUAL, *QUICK)
-    assert run.status == 3
-    assert run.verdicts() == {"error"}
-    assert all("router loss was not checked" in result["message"] for result in run.report["results"])
+@pytest.mark.parametrize(
+    ("name", "config", "task", "input_name"),
+    [
+        ("LlamaForSequenceClassification", {"model_type": "llama"}, "class", "input_ids"),
+        ("LlamaForSequenceClassification", {"model_type": "llama", "num_labels": 1}, "scores", "input_ids"),
+        ("BertForSequenceClassification", {"problem_type": "multi_label_classification"}, "tags", "input_ids"),
+        ("BertForTokenClassification", {}, "token-classes", "input_ids"),
+        ("BertForQuestionAnswering", {}, "span", "input_ids"),
+        ("ViTForImageClassification", {"model_type": "vit"}, "class", "pixel_values"),
+        ("Wav2Vec2ForSequenceClassification", {"model_type": "wav2vec2"}, "class", "input_values"),
+    ],
+)
+def test_a_folder_with_a_classifier_gets_its_task(prepare, tmp_path, name, config, task, input_name):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", "architectures": [name]} | config))
+    left = prepare(tmp_path)
+    assert (type(left.model()).__name__, left.inputs.task, left.inputs.name) == (name, task, input_name)
+    with pytest.raises(Unsupported, match="takes the next-token loss"):
+        prepare(tmp_path, "plain")
 
 
 def test_a_hybrid_keeps_each_kind_of_layer(prepare):
@@ -179,7 +190,7 @@ def test_a_folder_is_built_as_the_class_that_it_names(prepare, tmp_path, name):
     assert type(prepare(tmp_path).model()).__name__ == name
 
 
-@pytest.mark.parametrize("name", ["LlamaForSequenceClassification", "LlamaModel", "MyOwnLlama"])
+@pytest.mark.parametrize("name", ["BertForMultipleChoice", "LlamaModel", "MyOwnLlama"])
 def test_no_other_class_stands_in_for_a_folders_own(prepare, tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "architectures": [name]}))
     with pytest.raises(SetupError, match=f"is a {name}, and only"):
@@ -297,7 +308,7 @@ def test_trainer_5_17_multiplies_robertas_loss_by_the_accumulation_count(isoloss
 @pytest.mark.findings
 def test_most_architectures_are_judged_and_the_rest_have_reasons(isoloss, prepare, long, request):
     if not long:
-        for name in hugging_face.architectures()[::40]:
+        for name in [each for each in hugging_face.architectures() if each.endswith("LM")][::40]:
             assert type(prepare(name).model()).__name__ == name
         return
     run = isoloss("check", "hf-trainer", "--model", "all", "--python", request.getfixturevalue("transformers_5_17"))

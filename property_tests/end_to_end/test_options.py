@@ -6,11 +6,22 @@ import os
 
 import lightning.pytorch
 import pytest
+import trl
 from transformers import Trainer, TrainingArguments
-from trl import SFTConfig, SFTTrainer
 
 from isoloss import UsageError
-from isoloss.adapters import accelerate_options, deepspeed_options, lightning_options, trainer_options
+from isoloss.adapters import (
+    accelerate_options,
+    deepspeed_options,
+    lightning_options,
+    trainer_options,
+    trl_dpo,
+    trl_grpo,
+    trl_kto,
+    trl_reward,
+    trl_rloo,
+    trl_sft,
+)
 
 TRAINERS_CASE = {
     *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
@@ -54,20 +65,32 @@ def fate(configure, name, values, passed_on):
     return fates
 
 
-@pytest.mark.parametrize(("base", "kind"), [(Trainer, TrainingArguments), (SFTTrainer, SFTConfig)])
-def test_no_field_of_a_trainer_is_dropped(base, kind):
+@pytest.mark.parametrize(
+    ("base", "kind", "own"),
+    [
+        (Trainer, TrainingArguments, trainer_options.Fields()),
+        (trl.SFTTrainer, trl.SFTConfig, trl_sft.FIELDS),
+        *(
+            (each.VARIANTS.base, each.VARIANTS.kind, each.VARIANTS.fields)
+            for each in (trl_dpo, trl_kto, trl_reward, trl_grpo, trl_rloo)
+        ),
+    ],
+)
+def test_no_field_of_a_trainer_is_dropped(base, kind, own):
     def configure(options):
-        return trainer_options.configured(options, base, kind, (), {})
+        return trainer_options.configured(options, base, kind, (), {}, own)
 
     fates = {
         field.name: fate(configure, field.name, unusual(field.default, field.type), lambda d: d["options"]["arguments"])
         for field in dataclasses.fields(kind)
         if field.init
     }
-    assert all(fates.values())
-    assert {name for name, each in fates.items() if "overridden" in each} == TRAINERS_CASE
-    assert fates["gradient_checkpointing"] == {"honoured"}
-    for name in {"packing", "loss_type", "neftune_noise_alpha", "assistant_only_loss", "fsdp", "fp16"} & fates.keys():
+    assert [name for name, each in fates.items() if not each] == []
+    of_rollouts = {"generation_batch_size", "num_iterations"} & fates.keys()
+    assert {name for name, each in fates.items() if "overridden" in each} == TRAINERS_CASE | of_rollouts
+    for name in {"gradient_checkpointing", "packing", "beta", "disable_dropout"} & fates.keys():
+        assert fates[name] == {"honoured"}
+    for name in {"use_vllm", "neftune_noise_alpha", "assistant_only_loss", "fsdp", "fp16"} & fates.keys():
         assert fates[name] == {"refused"}
 
 
@@ -134,7 +157,9 @@ def test_lightning_refuses(root, options, message):
     ("options", "message"),
     [
         ({"label_smoothing": 0.1}, "did you mean label_smoothing_factor?"),
-        ({"trainer": "{file}:Preferring"}, "is a DPOTrainer, which trains on other data"),
+        ({"trainer": "{file}:Preferring"}, "is a subclass of DPOTrainer; check trl-dpo with it"),
+        ({"peft": "ia3"}, "peft must be lora, or a JSON object"),
+        ({"peft": {"rank": 2}}, "LoraConfig refuses it"),
     ],
 )
 def test_trainer_refuses(tmp_path, options, message):
@@ -145,7 +170,12 @@ def test_trainer_refuses(tmp_path, options, message):
         trainer_options.configured(options, Trainer, TrainingArguments, (), {})
 
 
-def test_packing_and_another_loss_end_the_run(isoloss):
-    run = isoloss("check", "trl-sft", "--option", "packing=true", "--option", "loss_type=dft")
+def test_an_unknown_loss_type_gets_the_releases_list():
+    with pytest.raises(UsageError, match=r"no loss type 'sigmod'; give one of sigmoid, hinge, .*sft"):
+        trl_dpo.VARIANTS.configure("sigmoid", {"loss_type": "sigmod"})
+
+
+def test_a_refused_option_ends_the_run(isoloss):
+    run = isoloss("check", "ddp", "--option", "packing=true")
     assert run.status == 2
-    assert "--option packing cannot be checked" in run.err
+    assert "ddp takes none" in run.err

@@ -119,7 +119,7 @@ def loss_types(kind: Any) -> list[str]:
     field = next((each for each in dataclasses.fields(kind) if each.name == "loss_type"), None)
     if field is None:
         return [""]
-    default = field.default_factory()[0] if callable(field.default_factory) else field.default
+    default: Any = field.default_factory()[0] if callable(field.default_factory) else field.default
     listed = field.metadata.get("choices") or re.findall(r"`'(\w+)'`", field.metadata["help"])
     return list(dict.fromkeys([default, *listed]))
 

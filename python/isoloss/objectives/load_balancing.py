@@ -7,7 +7,8 @@ from isoloss.objectives.predictions import Batch, Forward, response_of
 
 
 def router_logits(forward: Forward, batch: Batch) -> Tensor:
-    return forward(batch["input_ids"])[:, :-1, :4][response_of(batch)].float() + batch["router_bias"][0]
+    logits: Tensor = forward(batch["input_ids"])
+    return logits[:, :-1, :4][response_of(batch)].float() + batch["router_bias"][0]
 
 
 def expert_counts(logits: Tensor) -> Tensor:

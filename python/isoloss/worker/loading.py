@@ -172,9 +172,9 @@ def _import(request: dict[str, Any]) -> Subject:
 
     is_own, data = request.get("objective") == "own", request.get("data", "")
     # The reference of --model knows only the model's own loss.
-    has_other_loss = lambda each: bool(adapter and request.get("models") and "causal-lm" not in each.losses)  # noqa: E731
+    has_model = bool(adapter and request.get("models"))
     variants = {
-        each.variant: own.declared(each, is_own or has_other_loss(each), data)
+        each.variant: own.declared(each, is_own or (has_model and "causal-lm" not in each.losses), data)
         for each in configured
         if each is not None
     }
