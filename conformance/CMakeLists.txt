@@ -39,7 +39,7 @@ room(judge expectation.cpp judges.cpp loss_trial.cpp own_reference.cpp trial.cpp
   USES generate oracle
   LIBRARIES isoloss::reports fmt::fmt nlohmann_json::nlohmann_json)
 
-room(diagnosis catalogue.cpp diagnose.cpp differences.cpp divisors.cpp failed_trial.cpp fit.cpp hypotheses.cpp
+room(diagnosis catalogue.cpp coupling.cpp diagnose.cpp differences.cpp divisors.cpp failed_trial.cpp fit.cpp hypotheses.cpp
   kernel_hypotheses.cpp optimizer_hypotheses.cpp pipeline_hypotheses.cpp precision_hypotheses.cpp reweighting.cpp
   scaling_hypotheses.cpp step_hypotheses.cpp unsplit.cpp weightings.cpp
   USES judge reports

@@ -211,8 +211,12 @@ at::Tensor group_advantages(const at::Tensor& rewards, double epsilon) {
 Loss grpo_loss(const Answers& answers, const at::Tensor& old_log_probs, const at::Tensor& advantages,
                const GrpoOptions& options) {
   constexpr const char* kOp = "grpo_loss";
-  const at::Tensor apart = -log_ratios(kOp, answers, options.compute_fp32_loss);
   const at::Tensor& response = answers.response;
+  ops::check_kind(kOp, {"log_probs", answers.log_probs});
+  // Both terms read this one copy, so that the sum of their gradients is rounded once.
+  const at::Tensor log_probs = answers.log_probs.to(loss_dtype(answers.log_probs, options.compute_fp32_loss));
+  const at::Tensor apart =
+      -log_ratios(kOp, {log_probs, answers.reference_log_probs, response}, options.compute_fp32_loss);
   const at::Tensor lengths = response.sum(1);
   check_alike(kOp, {{"log_probs", answers.log_probs}, {"old_log_probs", old_log_probs}});
   check_alike(kOp, {{"the response's rows", lengths, Kind::kIds}, {"advantages", advantages}});
@@ -220,8 +224,8 @@ Loss grpo_loss(const Answers& answers, const at::Tensor& old_log_probs, const at
   check_not_negative(kOp, "beta", options.beta);
   TORCH_CHECK_VALUE(options.normaliser != Normaliser::kConstant || options.max_length > 0, kOp,
                     ": the constant normaliser needs a positive max_length, but it is ", options.max_length);
-  at::Tensor losses = clipped_costs(answers.log_probs, old_log_probs, advantages.unsqueeze(1), response, options.clip,
-                                    apart.scalar_type());
+  at::Tensor losses =
+      clipped_costs(log_probs, old_log_probs, advantages.unsqueeze(1), response, options.clip, apart.scalar_type());
   // Far from the reference the exponential overflows, and 0 times that is NaN.
   if (options.beta > 0) losses = losses + options.beta * (apart.expm1() - apart);
   if (options.normaliser == Normaliser::kToken) return response_mean(losses, response);

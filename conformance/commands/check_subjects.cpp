@@ -6,6 +6,7 @@
 #include "isoloss/conformance/commands/outputs.h"
 #include "isoloss/conformance/commands/paths.h"
 #include "isoloss/conformance/commands/subjects.h"
+#include "isoloss/conformance/objectives/objectives.h"
 #include "isoloss/conformance/oracle/model_oracle.h"
 #include "isoloss/conformance/run/runner.h"
 #include "isoloss/conformance/run/settings.h"
@@ -153,8 +154,10 @@ class Check {
     std::vector<Result> results = check_variant(info.name, variant, *model_oracle_, settings);
     const bool is_declined =
         std::ranges::count(results, Verdict::kUnsupported, &Result::verdict) == std::ssize(results);
+    const bool is_coupled = conformance::record_of(prepared.model.objective).is_coupled;
     for (Result& result : results) {
-      if (is_declined && !conformance::property_named(result.property)->scenario.lacks(declaration))
+      const bool has_no_answer = is_coupled && result.property.starts_with("state/evaluation");
+      if (is_declined && !has_no_answer && !conformance::property_named(result.property)->scenario.lacks(declaration))
         result.verdict = not_checked();
     }
     return results;

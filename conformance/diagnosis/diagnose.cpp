@@ -47,7 +47,7 @@ reports::Diagnosis diagnose(FailedTrial failed) {
     if (diagnosis.divisors) diagnosis.measurement = describe(*diagnosis.divisors, failed.c());
     std::vector<std::string> faults = name_faults(failed);
     if (faults.empty()) faults = name_faults_without_momentum(failed);
-    for (const std::string& id : faults) {
+    for (const std::string& id : with_coupling(failed, faults)) {
       const Fault& fault = fault_named(id);
       const auto& fixes = failed.trials.runner().declaration().fixes;
       diagnosis.causes.push_back({id, fault.explanation, fault.fix + (fixes.contains(id) ? " " + fixes.at(id) : "")});

@@ -52,8 +52,9 @@ std::vector<Weights> measure_parts(OwnReference& own, const Trial& trial, size_t
     for (double& share : *shares) share *= total;
     // Whole counts are exact, where measured ones are not.
     const auto is_near = [](double measured, double count) { return std::abs(measured - count) <= 1e-3 * count; };
-    if (parts.add_up && std::isfinite(total) && !std::ranges::equal(*shares, parts.counts, is_near))
-      parts.counts = *shares;
+    parts.has_measured_counts =
+        parts.add_up && std::isfinite(total) && !std::ranges::equal(*shares, parts.counts, is_near);
+    if (parts.has_measured_counts) parts.counts = *shares;
   }
   for (size_t i = 0; i < gradients.size(); ++i) {
     gradients[i] = scaled(gradients[i], parts.counts[i]);

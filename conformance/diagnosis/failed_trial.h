@@ -16,8 +16,9 @@ namespace isoloss::conformance {
 struct Parts {
   std::vector<double> counts;
   std::vector<double> loss_sums;
-  Products products;   // of their gradients, each times -lr, and rank 0's update
-  bool add_up = true;  // some weighting of them gives the unsplit step
+  Products products;                 // of their gradients, each times -lr, and rank 0's update
+  bool add_up = true;                // some weighting of them gives the unsplit step
+  bool has_measured_counts = false;  // which are not the objective's
 };
 
 // Under a loss that couples a step's samples, a micro-batch has one part in the step and another when it is alone.

@@ -48,6 +48,10 @@ std::string describe(const reports::Divisors& divisors, const Case& c);
 // the samples of a step, and is taken on each micro-batch instead, is `batch-coupled`.
 std::vector<std::string> weighting_faults(const FailedTrial& failed);
 
+// For a subject that is its own reference: those faults, with `batch-coupled` or `aux-loss-scale` if no weighting of
+// its micro-batches could be right. That takes the place of a mean of means, whose cure would not help.
+std::vector<std::string> with_coupling(const FailedTrial& failed, std::vector<std::string> faults);
+
 // Names the fault behind a failed call of a loss function, if further calls bear one out.
 reports::Diagnosis diagnose(LossFunction& function, const LossTrial& trial, LossAspect aspect);
 

@@ -84,57 +84,9 @@ bool samples_leak(const FailedTrial& failed) {
   return is_wrong_with_several_rows(failed) && leaks_between_rows(failed.trials);
 }
 
-// Of a subject that is its own reference: the update is made of the micro-batches' own gradients, and the unsplit one
-// cannot be.
-bool falls_apart(const Trial& trial, TrialCache& trials) {
-  if (trial.expected.empty() || trial.observed.ranks[0].empty()) return false;
-  const Parts& parts = trials.parts(trial, 0);
-  std::vector<double> shares = parts.products.best_weights().value_or(std::vector<double>(parts.counts.size()));
-  std::ranges::replace_if(shares, [](double share) { return std::isnan(share); }, 0.0);
-  return !parts.add_up &&
-         parts.products.distance_to(shares) <= update_tolerance(trial, 0, std::sqrt(parts.products.observed_squared));
-}
-
-// Terms that count different things fall apart too, but not where every sample has the same layout.
-bool falls_apart_with_equal_counts(const FailedTrial& failed) {
-  const Declaration& declaration = failed.trials.runner().declaration();
-  if (declaration.has_own_data) return true;
-  return std::ranges::any_of(std::array{0, 1}, [&](int variation) {
-    const MicroBatch rows = unsplit_case(declaration, Rows(6, kRow), variation).steps[0][0][0];
-    const Trial& trial = failed.run(failed.edited([&](Case& c) {
-      c.steps = {{{{rows.begin(), rows.begin() + 3}, {rows.begin() + 3, rows.end()}}}};
-      c.accumulation_steps = 2;
-      c.resume_after = 0;
-    }));
-    return !trial.expected.empty() && !trial.observed.ranks[0].empty() && !failed.trials.parts(trial, 0).add_up;
-  });
-}
-
-bool is_own_and_apart(const FailedTrial& failed) {
-  if (failed.trials.runner().own_reference() == nullptr || failed.c().evaluate) return false;
-  if (falls_apart(failed.trial, failed.trials)) return true;
-  if (failed.c().replicas() == 1 || failed.trial.expected.empty() || failed.trial.observed.ranks[0].empty() ||
-      failed.trials.parts(failed.trial, 0).add_up)
-    return false;
-  // A loss may take its statistic over the micro-batches that the ranks have at one time.
-  return falls_apart(failed.run(failed.edited([](Case& c) {
-    Window all;
-    for (const MicroBatch* batch : micro_batches(c.steps[0])) all.push_back(*batch);
-    c.accumulation_steps = static_cast<int>(all.size());
-    c.steps = {{all}};
-    c.resume_after = 0;
-  })),
-                     failed.trials);
-}
-
 bool batch_coupled(const FailedTrial& failed) {
-  if (failed.trials.runner().own_reference() != nullptr)
-    return is_own_and_apart(failed) && falls_apart_with_equal_counts(failed);
-  return is_wrong_with_several_rows(failed) && couples_rows(failed.trials);
-}
-
-bool terms_count_apart(const FailedTrial& failed) {
-  return is_own_and_apart(failed) && !falls_apart_with_equal_counts(failed);
+  return failed.trials.runner().own_reference() == nullptr && is_wrong_with_several_rows(failed) &&
+         couples_rows(failed.trials);
 }
 
 enum class Tail : uint8_t { kKept, kBatchDropped, kRoundDropped, kBatchesFilled, kRanksFilled };
@@ -194,6 +146,19 @@ bool eval_tail(const FailedTrial& failed) {
   return false;
 }
 
+// With one whole batch on each rank, there is no tail to get wrong.
+bool evaluation_adds_ranks(const FailedTrial& failed) {
+  const Case& c = failed.c();
+  if (!c.evaluate || c.replicas() == 1 || failed.judgement.aspect != Aspect::kLoss) return false;
+  return std::ranges::all_of(std::array{0, 1}, [&](int variation) {
+    const Case rows = unsplit_case(failed.trials.runner().declaration(), Rows(c.replicas(), kRow), variation);
+    const Trial& trial = failed.run(as_evaluation(c, rows.steps[0][0][0], 1, c.replicas()));
+    if (!is_whole(trial)) return false;
+    const double loss = trial.observed.ranks[0][0].loss.value_or(NAN) / c.replicas();
+    return std::abs(loss - trial.expected[0].exact.loss) <= 2 * trial.expected[0].loss_tolerance;
+  });
+}
+
 bool output_altered(const FailedTrial& failed) {
   if (failed.judgement.aspect != Aspect::kOutputs) return false;
   const Trial& again = failed.run(with_other_tokens(failed.c(), 1));
@@ -208,14 +173,10 @@ bool unused_output(const FailedTrial& failed) {
 }  // namespace
 
 std::vector<Hypothesis> step_hypotheses() {
-  return {{"empty-batch-nan", empty_batch_nan},
-          {"short-window-dropped", short_window_dropped},
-          {"replicas-diverge", replicas_diverge},
-          {"samples-leak", samples_leak},
-          {"batch-coupled", batch_coupled},
-          {"aux-loss-scale", terms_count_apart},
-          {"eval-tail", eval_tail},
-          {"output-altered", output_altered},
+  return {{"empty-batch-nan", empty_batch_nan},    {"short-window-dropped", short_window_dropped},
+          {"replicas-diverge", replicas_diverge},  {"samples-leak", samples_leak},
+          {"batch-coupled", batch_coupled},        {"eval-tail", eval_tail},
+          {"world-factor", evaluation_adds_ranks}, {"output-altered", output_altered},
           {"unused-output", unused_output}};
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "isoloss/conformance/diagnosis/fit.h"
 #include "isoloss/conformance/objectives/objectives.h"
 #include "isoloss/reports/words.h"
 
@@ -82,10 +83,13 @@ std::string describe(const Case& c) {
   add(has_short_window(c), fmt::format("accumulation {}", c.accumulation_steps));
   add(c.dtype != Dtype::kFp32, name_of(c.dtype));
   const ObjectiveRecord& record = record_of(c.objective);
+  const std::vector<double> counts = counts_in(c, c.steps[0]);
   add(!c.evaluate && has_short_batch(c),
       fmt::format("the last with {} of {} rows", c.steps[0][0].back().size(), c.steps[0][0].front().size()));
   add(c.objective != kCausalLm && record.has_reference, fmt::format("the {} loss", c.objective));
   add(record.has_answers, "a second answer to each prompt");
+  add(!c.evaluate && c.objective != kAnswers && record.terms.size() == 1 && counts != counts_in(Case{}, c.steps[0]),
+      fmt::format("micro-batches that count {:g} in its mean", fmt::join(counts, " : ")));
   add(c.updates_per_rollout > 1, "one rollout for all steps");
   add(c.label_smoothing != 0, fmt::format("label smoothing {:g}", c.label_smoothing));
   add(c.model.skip, "a value from the first stage to the last");

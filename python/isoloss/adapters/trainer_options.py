@@ -32,7 +32,11 @@ LACKS = {
     "evaluation": "the variant evaluation checks it",
     "pipeline": "Trainer has no pipeline parallelism",
 } | dict.fromkeys((*LOSSES, "rollouts"), "this trainer has another loss")
-FIXES = {"eval-tail": "CountingTrainer in isoloss's examples/custom_trainer.py evaluates in that way."}
+WEIGHTED = "isoloss's examples/weighted_trainers.py weighs each micro-batch by the samples or tokens of its mean."
+FIXES = {
+    "mean-of-means": WEIGHTED,
+    "eval-tail": "CountingTrainer in isoloss's examples/custom_trainer.py evaluates in that way.",
+}
 
 _OVERRIDDEN = {
     SPLIT: "per_device_*_batch_size gradient_accumulation_steps auto_find_batch_size",

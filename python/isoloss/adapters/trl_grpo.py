@@ -42,6 +42,7 @@ VARIANTS = trl_policy.Variants(
     inputs="grpo-token",
     references={"dapo": "grpo-token", "bnpo": "grpo-token", "grpo": "grpo-sequence", "dr_grpo": "grpo-constant"},
     needs={"luspo": {"importance_sampling_level": "sequence"}},
+    fixes={"mean-of-means": "loss_type=dapo does so, with the default steps_per_generation and without entropy_coef."},
     features=trl_rollouts.FEATURES,
     adjust=trl_rollouts.adjusted,
 )

@@ -14,7 +14,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import isoloss
 from isoloss.adapters.option_rules import refusal
-from isoloss.adapters.trainer_options import LACKS, Fields, configured
+from isoloss.adapters.trainer_options import LACKS, WEIGHTED, Fields, configured
 from isoloss.adapters.trainer_run import RESOLUTION, lora_config, trainer_class, training_arguments
 
 FEATURES = ("clipping", "momentum", "schedule")
@@ -143,6 +143,7 @@ class Variants:
     inputs: str  # an objective whose samples have what the trainer needs
     references: Mapping[str, str] = dataclasses.field(default_factory=dict)
     needs: Mapping[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # settings, by loss type
+    fixes: Mapping[str, str] = dataclasses.field(default_factory=lambda: {"mean-of-means": WEIGHTED})
     may_combine: bool = False
     features: tuple[str, ...] = FEATURES
     adjust: Callable[[dict[str, Any]], dict[str, Any]] = lambda declared: declared
@@ -165,7 +166,7 @@ class Variants:
         # A subclass may have changed the loss.
         if name not in self.references or "trainer" in options:
             declared |= {"objective": "own", "dtypes": declared["dtypes"][:1]}
-        declared |= {"variant": name, "losses": self.references.get(name, self.inputs), "fixes": {}}
+        declared |= {"variant": name, "losses": self.references.get(name, self.inputs), "fixes": self.fixes}
         return self.adjust(declared | ({} if is_default else {"focus": FOCUS}))
 
     def declare(self, train: Callable[[isoloss.Case], None], **declared: Any) -> None:

@@ -26,6 +26,7 @@ VARIANTS = trl_policy.Variants(
     RLOOConfig,
     trl_rollouts.fields("normalize_advantages reward_clip_range"),
     inputs="grpo-sequence",
+    fixes={},
     features=trl_rollouts.FEATURES,
     adjust=trl_rollouts.adjusted,
 )
