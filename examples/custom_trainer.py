@@ -1,4 +1,4 @@
-"""Two Trainer subclasses with a loss of their own. One of them is subtly wrong.
+"""Two Trainer subclasses with a loss of their own, of which one is subtly wrong, and one that resumes experts.
 
 isoloss check examples/custom_trainer.py:MeanTrainer      fails
 isoloss check examples/custom_trainer.py:CountingTrainer  passes
@@ -53,3 +53,11 @@ class CountingTrainer(Trainer):  # type: ignore[misc]
         labels = inputs.pop("labels")
         sums = cross_entropy(model(**inputs), labels, "none").view(len(labels), -1).sum(1)
         return None, sums, (labels[:, 1:] != -100).sum(1)
+
+
+class KeepsNames(Trainer):  # type: ignore[misc]
+    """Saves the parameters under the names that they have in memory, which are those that resuming looks for."""
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if self.args.should_save:
+            self.model.save_pretrained(output_dir or self.args.output_dir, save_original_format=False)

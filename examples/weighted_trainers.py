@@ -1,6 +1,6 @@
 """Trainers that weigh each micro-batch's mean loss by its part of the step. All of these pass:
 
-isoloss check examples/weighted_trainers.py:Classifier --model BertForSequenceClassification
+isoloss check examples/weighted_trainers.py:Classifier --model BertForSequenceClassification --variant training
 isoloss check examples/weighted_trainers.py:Dpo
 isoloss check examples/weighted_trainers.py:DpoOnTokens --option loss_type=sft
 isoloss check examples/weighted_trainers.py:Kto --option loss_type=apo_zero_unpaired
@@ -19,6 +19,11 @@ from trl import DPOTrainer, KTOTrainer, RewardTrainer
 class Weighted(Trainer):  # type: ignore[misc]
     """For a loss that is the mean over whatever `count` counts in a micro-batch."""
 
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.model_accepts_loss_kwargs = False  # The model gives a plain mean,
+        self.loss_is_scaled_for_ga = True  # and compute_loss scales it.
+
     def count(self, batch: Any) -> int:
         return len(next(iter(batch.values())))
 
@@ -28,7 +33,6 @@ class Weighted(Trainer):  # type: ignore[misc]
         # The ranks' losses and gradients are averaged later.
         per_rank = self.accelerator.reduce(counts.sum()).clamp_min(1) / self.args.world_size
         self.shares = iter(counts / per_rank)
-        self.loss_is_scaled_for_ga = True
         return batches, None
 
     def compute_loss(self, model: Any, *arguments: Any, **keywords: Any) -> Any:

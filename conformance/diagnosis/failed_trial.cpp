@@ -47,6 +47,7 @@ std::vector<Weights> measure_parts(OwnReference& own, const Trial& trial, size_t
   if (std::optional<std::vector<double>> shares = products.best_weights()) {
     std::ranges::replace_if(*shares, [](double share) { return std::isnan(share); }, 0.0);
     parts.add_up = products.distance_to(*shares) <= 4 * want.gradient_tolerance * norm(want.exact.gradient);
+    parts.is_mean = std::abs(std::reduce(shares->begin(), shares->end()) - 1) <= 1e-3;
     const double total =
         std::reduce(parts.counts.begin(), parts.counts.end()) / std::reduce(shares->begin(), shares->end());
     for (double& share : *shares) share *= total;

@@ -18,6 +18,7 @@ struct Parts {
   std::vector<double> loss_sums;
   Products products;                 // of their gradients, each times -lr, and rank 0's update
   bool add_up = true;                // some weighting of them gives the unsplit step
+  bool is_mean = true;               // whose weights add up to 1
   bool has_measured_counts = false;  // which are not the objective's
 };
 

@@ -50,6 +50,8 @@ Evidence evidence_of(const Trial& trial, size_t index, View view, TrialCache& tr
     for (int k = 0; k < length; ++k) leading_count += counts[(k % c.replicas() * length) + (k / c.replicas())];
     for (int i = 0; i < std::ssize(counts); ++i) {
       const auto window = counts.begin() + (i - (i % length));
+      double round_count = 0;
+      for (int k = i % length; k < std::ssize(counts); k += length) round_count += counts[k];
       evidence.places.push_back({.share = shares[evidence.places.size()],
                                  .weight = terms[term].weight,
                                  .other_weight = terms[terms.size() - 1 - term].weight,
@@ -57,6 +59,7 @@ Evidence evidence_of(const Trial& trial, size_t index, View view, TrialCache& tr
                                  .is_second_term = term == 1,
                                  .count = counts[i],
                                  .rank_count = std::reduce(window, window + length),
+                                 .round_count = round_count,
                                  .step_count = std::reduce(counts.begin(), counts.end()),
                                  .other_step_count = other_count,
                                  .leading_count = leading_count,
@@ -237,8 +240,12 @@ std::vector<std::string> faults_in(const FailedTrial& failed, View view) {
 
   std::set<std::vector<std::string>> answers;
   for (const Chain& chain : chains) {
-    const bool is_coupled = view == View::kAlone && only_averages(chain, evidence.front());
-    answers.insert(is_coupled ? std::vector<std::string>{"batch-coupled"} : active_faults(chain, evidence.front()));
+    std::vector<std::string> faults = active_faults(chain, evidence.front());
+    if (view == View::kAlone && only_averages(chain, evidence.front())) faults.clear();
+    // Beside a second term that is scaled wrongly, that term's coupling is too slight to be called a cause.
+    if (view == View::kAlone && (faults.empty() || terms_of(c.objective).size() == 1))
+      faults.emplace_back("batch-coupled");
+    answers.insert(faults);
   }
   return answers.size() == 1 ? *answers.begin() : std::vector<std::string>{};
 }

@@ -22,6 +22,7 @@ constexpr bool is_leading(P p) { return (p.index * p.ranks) + p.rank < p.length;
 
 const auto kOfAllTerms = std::to_array<Weighting>({
     {"mean-of-means", kAnywhere, [](P p) { return own_mean(p) / p.length / p.ranks; }},
+    {"mean-of-means", kAnywhere, [](P p) { return p.round_count == 0 ? 0 : p.weight / p.round_count / p.length; }},
     {"mean-of-rank-means", kAnywhere, [](P p) { return own_rank_mean(p) / p.ranks; }},
     {"not-divided", kUpdate, [](P p) { return own_mean(p) / p.ranks; }},
     {"not-divided", kUpdate, own_mean},

@@ -13,8 +13,9 @@ struct Place {
   double other_weight = 1;  // of the other term, if there are two
   bool has_two_terms = false;
   bool is_second_term = false;
-  double count = 0;       // in this micro-batch
-  double rank_count = 0;  // in this rank's window
+  double count = 0;        // in this micro-batch
+  double rank_count = 0;   // in this rank's window
+  double round_count = 0;  // in the micro-batches that the ranks have at the same time
   double step_count = 0;
   double other_step_count = 0;  // of the other term
   double leading_count = 0;     // in the micro-batches that a loader gives first, as many as a window has

@@ -34,6 +34,20 @@ bool is_complete(const Trial& trial) {
   return trial.observed.status == Status::kCompleted && trial.observed.ranks.front().size() == trial.c.steps.size();
 }
 
+// A loss may have so small a gradient that the weights' rounding would hide any fault. This is the power of 2 by which
+// the learning rate must grow for the longest step to stand out.
+double needed_gain(const Trial& reference) {
+  if (!is_complete(reference) || !reference.c.master_weights) return 1;
+  double longest = 0;
+  const Weights* before = &reference.initial;
+  for (const StepTrace& step : reference.observed.ranks[0]) {
+    longest = std::max(longest, distance(step.weights, *before));
+    before = &step.weights;
+  }
+  const double roundings = longest / rounding_of(reference.c, reference.initial);
+  return 0 < roundings && roundings < 100 ? std::exp2(std::min(12.0, std::ceil(std::log2(2000 / roundings)))) : 1;
+}
+
 // What goes wrong without a split is no fault of the split.
 Trace without_reference(Trace observed) {
   if (observed.status == Status::kUnsupported || observed.status == Status::kError) return observed;
@@ -69,10 +83,13 @@ Weights OwnReference::initial_weights(const Case& c) {
   return adds_weights_[c.objective] ? held : usual;
 }
 
-Trial OwnReference::run_trial(const Case& c, const RunOptions& options) try {
+Trial OwnReference::run_trial(const Case& drawn, const RunOptions& options) try {
+  Case c = drawn;
   const Weights initial = initial_weights(c);
+  Trial reference = run(unsplit(c), initial, {timeout_});
+  c.lr *= needed_gain(reference);
+  if (c.lr != drawn.lr) reference = run(unsplit(c), initial, {timeout_});
   // The same samples in the opposite order show how much rounding, or chance, matters.
-  const Trial reference = run(unsplit(c), initial, {timeout_});
   const Trial reversed = is_complete(reference) ? run(unsplit(c, true), initial, {timeout_}) : reference;
   if (!is_complete(reversed)) return {.c = c, .observed = without_reference(reversed.observed)};
 
@@ -101,7 +118,7 @@ Trial OwnReference::run_trial(const Case& c, const RunOptions& options) try {
   }
   return trial;
 } catch (const OracleError& error) {
-  return {.c = c, .observed = {.status = Status::kError, .message = error.what()}};
+  return {.c = drawn, .observed = {.status = Status::kError, .message = error.what()}};
 }
 
 Evaluation OwnReference::evaluate_alone(const Case& c, const Weights& weights, const MicroBatch& samples) {

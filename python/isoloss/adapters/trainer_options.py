@@ -35,6 +35,7 @@ LACKS = {
 WEIGHTED = "isoloss's examples/weighted_trainers.py weighs each micro-batch by the samples or tokens of its mean."
 FIXES = {
     "mean-of-means": WEIGHTED,
+    "not-divided": WEIGHTED,
     "eval-tail": "CountingTrainer in isoloss's examples/custom_trainer.py evaluates in that way.",
 }
 

@@ -1,6 +1,8 @@
 """Runs a case on Hugging Face Trainer or a subclass. Its adapters differ in how they build the trainer."""
 
 import contextlib
+import functools
+import importlib.metadata
 import inspect
 import os
 from collections.abc import Callable, Iterator
@@ -16,6 +18,9 @@ from isoloss.adapters.first_step import OTHER_DATA, described, expect_first_step
 
 # Releases before 5 round the training loss before anybody sees it.
 RESOLUTION = 1e-4 if int(transformers.__version__.split(".")[0]) < 5 else 0.0
+
+# Accelerate parses a package's metadata each time it asks whether that is installed, which is a tenth of a case's time.
+importlib.metadata.metadata = functools.cache(importlib.metadata.metadata)
 
 FactorOf = Callable[[Any], float]  # Reads the fp16 factor from the wrapped model.
 

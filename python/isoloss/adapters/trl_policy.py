@@ -84,6 +84,14 @@ def reference_for(policy: Any, slope: float = 1 / 16) -> Any:
     return model.to(policy.device)
 
 
+def on_disk(case: isoloss.Case, data: Any) -> Any:
+    """As a data set from the Hub is. Rank 0 leaves the reference's log-probabilities beside it for the others."""
+    if case.rank == 0:
+        data.save_to_disk(case.folder / "data")
+    torch.distributed.barrier()
+    return datasets.load_from_disk(case.folder / "data")
+
+
 def built(
     case: isoloss.Case, base: Any, kind: Any, rows: list[dict[str, Any]], settings: dict[str, Any], **keywords: Any
 ) -> Any:
@@ -93,9 +101,10 @@ def built(
     if case.options["peft"] is not None:
         keywords["peft_config"] = lora_config(case, keywords["model"])
         keywords.pop("ref_model", None)  # TRL then takes the model without its adapter.
+    data = datasets.Dataset.from_list([row | {"place": place} for place, row in enumerate(rows)])
     return trainer_class(case, base)(
         args=training_arguments(case, kind, remove_unused_columns=False, **settings),
-        train_dataset=datasets.Dataset.from_list([row | {"place": place} for place, row in enumerate(rows)]),
+        train_dataset=on_disk(case, data) if case.options["arguments"].get("precompute_ref_log_probs") else data,
         processing_class=tokenizer_for(case),
         **keywords,
     )
