@@ -42,6 +42,12 @@ def test_a_models_fault_is_named(isoloss, subject, model, faults):
     assert (run.faults(), run.status) == (faults, 1 if faults else 0)
 
 
+@LONG
+def test_a_classifiers_evaluation_adds_up_the_ranks(isoloss):
+    run = isoloss("check", "hf-trainer", "--model=BertForSequenceClassification", "--property=state/evaluation", *QUICK)
+    assert run.faults() == {"world-factor"}
+
+
 def test_dpo_is_right_on_whole_micro_batches_but_not_with_the_loss_type_sft(isoloss):
     run = isoloss("check", "trl-dpo", "--variant=sigmoid", "--variant=sft", *UNEVEN, *SHORT, *QUICK)
     assert run.results("pass", "sigmoid").keys() == ON_UNEVEN
@@ -75,6 +81,8 @@ def test_grpo_is_right_with_dapo_but_not_with_bnpo(isoloss):
                 ("trl-grpo", ["loss_type=dapo", "entropy_coef=0.1"], "aux-loss-scale"),
                 ("trl-grpo", ["loss_type=dapo", "top_entropy_quantile=0.5"], "batch-coupled"),
                 ("trl-grpo", ["loss_type=dapo", "steps_per_generation=1"], "mean-of-means"),
+                ("trl-rloo", ["normalize_advantages=true"], None),
+                ("trl-kto", ["loss_type=apo_zero_unpaired"], None),
                 ("trl-rloo", ["normalize_advantages=true", "steps_per_generation=1"], "batch-coupled"),
             ]
         ),
@@ -111,6 +119,7 @@ def test_every_loss_type_is_judged_and_a_failure_has_a_script_without_isoloss(is
     ("name", "flags"),
     [
         ("Classifier", ("--model", "BertForSequenceClassification", "--property=state/evaluation")),
+        ("Classifier", ("--model", "BertForQuestionAnswering")),
         ("Dpo", ()),
         ("DpoOnTokens", options("loss_type=sft")),
         ("Kto", options("loss_type=apo_zero_unpaired")),
@@ -131,5 +140,6 @@ def test_experts_train_right_without_a_router_loss_but_resume_only_under_their_o
     chosen = (*without_router_loss, *UNEVEN, "--property=state/resume-update", *QUICK)
     run = isoloss("check", "hf-trainer", *chosen)
     assert (run.results("pass").keys(), run.results("fail").keys()) == (ON_UNEVEN, {"state/resume-update"})
+    assert isoloss("check", "trl-sft", *without_router_loss, *UNEVEN, *QUICK).status == 0
     run = isoloss("check", f"{root}/examples/custom_trainer.py:KeepsNames", *chosen)
     assert run.results("pass").keys() == {"state/resume-update", *ON_UNEVEN}
