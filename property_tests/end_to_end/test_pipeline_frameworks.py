@@ -27,13 +27,17 @@ def only(*names):
 
 
 def test_torch_pipelining_routes_no_keyword(isoloss, long, environment):
-    quick = (*only("split-*", "labels-at-first", "labels-at-readers", "mask-at-first"), *SMALL)
+    quick = (*only("split-*", "labels-at-first", "mask-at-first"), *SMALL)
     for arguments in ((), ("--python", environment("torch-2.14", "torch==2.14.0"))) if long else (quick,):
         run = isoloss("check", "torch-pipelining", *arguments)
         assert "error" not in run.verdicts()
         manual, traced = pipeline(run, "fail", "manual"), pipeline(run, "fail", "traced")
         assert "the update is" in manual["mask-at-first"]["message"]
-        for failure in (manual["labels-at-first"], traced["labels-at-first"], traced["labels-at-readers"]):
+        for failure in (
+            manual["labels-at-first"],
+            traced["labels-at-first"],
+            *([traced["labels-at-readers"]] if long else []),
+        ):
             assert "waiting" in failure["message"]
         for variant in ("manual", "traced"):
             assert run.results("pass", variant).keys() >= SPLITS

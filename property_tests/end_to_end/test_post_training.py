@@ -95,6 +95,13 @@ def test_an_option_runs_for_real(isoloss, long, subject, given, fault):
 
 
 @LONG
+def test_packing_leaks_in_a_recurrent_model(isoloss):
+    chosen = ("check", "trl-sft", "--model=MambaForCausalLM", *EQUAL, *QUICK)
+    assert isoloss(*chosen, *options("packing=true")).faults() == {"samples-leak"}
+    assert isoloss(*chosen).status == 0
+
+
+@LONG
 def test_a_fault_shows_even_in_a_tiny_gradient(isoloss):
     run = isoloss("check", "trl-dpo", *options("loss_type=sigmoid", "use_weighting=true"), *SHORT, *QUICK)
     assert run.faults() == {"mean-of-means"}

@@ -139,15 +139,15 @@ def test_more_than_2_to_the_31_elements():
     torch.testing.assert_close(gradient[-1].double(), torch.autograd.grad(want, exact)[0], rtol=2**-7, atol=0)
 
 
-def test_distilgpt2_trains_on_the_same_curve(root, tmp_path):
-    name = "distilbert/distilgpt2"
+def test_distilgpt2_trains_on_the_same_curve(root, tmp_path, long):
+    name, steps = "distilbert/distilgpt2", 20 if long else 4
     tokens = transformers.AutoTokenizer.from_pretrained(name)((root / "LICENSE").read_text()[2000:6000])["input_ids"]
     data = [{"input_ids": ids, "labels": ids} for ids in torch.tensor(tokens[:320]).view(20, 16)]
     start = transformers.AutoModelForCausalLM.from_pretrained(name)
 
     def curve(**more):
         arguments = transformers.TrainingArguments(
-            tmp_path, per_device_train_batch_size=1, max_steps=20, logging_steps=1, use_cpu=True, optim="sgd"
+            tmp_path, per_device_train_batch_size=1, max_steps=steps, logging_steps=1, use_cpu=True, optim="sgd"
         )
         arguments.learning_rate, arguments.save_strategy, arguments.report_to = 0.02, "no", []
         trainer = transformers.Trainer(copy.deepcopy(start), arguments, train_dataset=data, **more)
@@ -161,5 +161,5 @@ def test_distilgpt2_trains_on_the_same_curve(root, tmp_path):
         return ops.cross_entropy(out.logits, labels, shift=True, normalizer=num_items_in_batch)
 
     want = curve(compute_loss_func=theirs)
-    assert len(want) == 20
+    assert len(want) == steps
     torch.testing.assert_close(curve(compute_loss_func=ours), want, rtol=1e-4, atol=0)
