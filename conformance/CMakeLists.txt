@@ -13,7 +13,7 @@ function(room name)
   target_link_libraries(isoloss_${name} PUBLIC ${arg_USES} PRIVATE ${arg_LIBRARIES})
 endfunction()
 
-room(case case.cpp loss_case.cpp)
+room(case case.cpp loss_case.cpp slices.cpp)
 
 room(trace weights.cpp)
 
@@ -40,13 +40,13 @@ room(judge expectation.cpp judges.cpp loss_trial.cpp own_reference.cpp trial.cpp
   LIBRARIES isoloss::reports fmt::fmt nlohmann_json::nlohmann_json)
 
 room(diagnosis catalogue.cpp coupling.cpp diagnose.cpp differences.cpp divisors.cpp failed_trial.cpp fit.cpp hypotheses.cpp
-  kernel_hypotheses.cpp optimizer_hypotheses.cpp pipeline_hypotheses.cpp precision_hypotheses.cpp reweighting.cpp
-  scaling_hypotheses.cpp step_hypotheses.cpp unsplit.cpp weightings.cpp
+  kernel_hypotheses.cpp mesh_hypotheses.cpp optimizer_hypotheses.cpp pipeline_hypotheses.cpp precision_hypotheses.cpp
+  reweighting.cpp scaling_hypotheses.cpp step_hypotheses.cpp unsplit.cpp weightings.cpp
   USES judge reports
   LIBRARIES fmt::fmt)
 
-room(suites accumulation.cpp features.cpp kernel.cpp objectives.cpp outputs.cpp pipeline.cpp precision.cpp scaling.cpp
-  splits.cpp state.cpp suites.cpp world.cpp
+room(suites accumulation.cpp features.cpp kernel.cpp mesh.cpp objectives.cpp outputs.cpp pipeline.cpp precision.cpp
+  scaling.cpp splits.cpp state.cpp suites.cpp world.cpp
   USES judge
   LIBRARIES isoloss::reports fmt::fmt)
 
@@ -54,8 +54,8 @@ room(run describe.cpp pending_result.cpp runner.cpp selection.cpp checkers.cpp
   USES diagnosis suites
   LIBRARIES fmt::fmt)
 
-room(watch each_rank.cpp factors.cpp gradient_path.cpp logged_loss.cpp properties.cpp ranks.cpp rules.cpp
-  token_weights.cpp trace_files.cpp
+room(watch each_rank.cpp factors.cpp gradient_path.cpp logged_loss.cpp model_parts.cpp properties.cpp ranks.cpp
+  rules.cpp token_weights.cpp trace_files.cpp
   USES diagnosis
   LIBRARIES fmt::fmt nlohmann_json::nlohmann_json)
 

@@ -1,7 +1,7 @@
 isoloss_library(engine
-  comm/call.cpp comm/group_store.cpp comm/hub.cpp comm/in_process.cpp comm/thread_limit.cpp
+  comm/call.cpp comm/group_store.cpp comm/hub.cpp comm/in_process.cpp comm/product_group.cpp comm/thread_limit.cpp
   atomic_file.cpp buckets.cpp checkpoint.cpp evaluation.cpp grad_scaler.cpp master_weights.cpp means.cpp shares.cpp updater.cpp
-  engine.cpp experts.cpp losses.cpp rlhf.cpp replicas.cpp window.cpp
+  engine.cpp experts.cpp losses.cpp parallel.cpp rlhf.cpp replicas.cpp tensor_peers.cpp window.cpp
   pipeline/executor.cpp pipeline/grid.cpp pipeline/pipeline.cpp pipeline/plan.cpp pipeline/random_replay.cpp
   pipeline/schedule.cpp pipeline/ties.cpp)
 isoloss_use_torch(isoloss_engine PUBLIC)

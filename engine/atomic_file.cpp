@@ -34,9 +34,14 @@ void AtomicFile::append(const void* data, size_t size) noexcept {
   }
 }
 
-void AtomicFile::commit() {
-  if (error_ == 0 && (::fsync(descriptor_) != 0 || ::rename(partial_.c_str(), path_.c_str()) != 0)) error_ = errno;
+void AtomicFile::flush() {
+  if (error_ == 0 && ::fsync(descriptor_) != 0) error_ = errno;
   if (error_ != 0) throw std::system_error(error_, std::generic_category());
+}
+
+void AtomicFile::commit() {
+  flush();
+  if (::rename(partial_.c_str(), path_.c_str()) != 0) throw std::system_error(errno, std::generic_category());
 
   // Makes the rename survive a power cut. Not every file system can, and the file is whole either way.
   const int folder = ::open(std::filesystem::absolute(path_).parent_path().c_str(), O_RDONLY | O_CLOEXEC);

@@ -17,6 +17,9 @@ class AtomicFile {
   // Keeps an error for `commit` to throw, since LibTorch's writer also calls this from a destructor.
   void append(const void* data, size_t size) noexcept;
 
+  // Throws unless all that was appended is on the disk.
+  void flush();
+
   void commit();
 
  private:

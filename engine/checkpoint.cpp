@@ -6,11 +6,13 @@
 #include <torch/optim/optimizer.h>
 #include <torch/serialize/archive.h>
 
+#include <optional>
 #include <string>
 #include <typeinfo>
 #include <utility>
 
 #include "isoloss/engine/atomic_file.h"
+#include "isoloss/engine/comm/product_group.h"
 #include "isoloss/engine/replicas.h"
 
 namespace isoloss::engine {
@@ -39,7 +41,12 @@ std::string describe(const Updater& updater) {
                   "] parameters and a ", updater.scaler().is_dynamic() ? "dynamic" : "fixed", " scale");
 }
 
-void write(const std::filesystem::path& path, const Updater& updater, const std::vector<at::Tensor>& state) {
+std::filesystem::path file_of(const std::filesystem::path& path, const GroupHandle& tensor) {
+  if (tensor->getSize() == 1) return path;
+  return c10::str(path.string(), ".tensor-", tensor->getRank(), "-of-", tensor->getSize());
+}
+
+void write(AtomicFile& file, const Updater& updater, const std::vector<at::Tensor>& state) {
   OutputArchive archive;
   archive.write("format", c10::IValue(kFormat));
   archive.write("setup", c10::IValue(describe(updater)));
@@ -51,12 +58,11 @@ void write(const std::filesystem::path& path, const Updater& updater, const std:
   updater.optimizer().save(optimizer);
   archive.write("optimizer", optimizer);
 
-  AtomicFile file(path);
   archive.save_to([&](const void* data, size_t size) {
     file.append(data, size);
     return size;
   });
-  file.commit();
+  file.flush();
 }
 
 c10::IValue field(InputArchive& archive, const char* key) {
@@ -120,31 +126,40 @@ std::vector<at::Tensor> model_state(const MasterWeights& weights, const std::vec
   return state;
 }
 
-void save_checkpoint(c10d::ProcessGroup& replicas, const std::filesystem::path& path, const Updater& updater,
-                     const std::vector<at::Tensor>& buffers) {
+void save_checkpoint(const GroupHandle& replicas, const GroupHandle& tensor, const std::filesystem::path& path,
+                     const Updater& updater, const std::vector<at::Tensor>& buffers) {
   const std::vector<at::Tensor> state = model_state(updater.weights(), buffers);
-  succeed_together(replicas, c10::str("save: cannot write ", path), state.front().device(), [&] {
-    if (replicas.getRank() == 0) write(path, updater, state);
-  });
+  const std::filesystem::path own = file_of(path, tensor);
+  const auto on_first_replica = [&](const std::function<void()>& work) {
+    succeed_together(*product_group(replicas, tensor), c10::str("save: cannot write ", own), state.front().device(),
+                     [&] {
+                       if (replicas->getRank() == 0) work();
+                     });
+  };
+  // No tensor rank replaces its file until all have written theirs.
+  std::optional<AtomicFile> file;
+  on_first_replica([&] { write(file.emplace(own), updater, state); });
+  on_first_replica([&] { file->commit(); });
 }
 
-void load_checkpoint(c10d::ProcessGroup& replicas, const std::filesystem::path& path, Updater& updater,
-                     const std::vector<at::Tensor>& buffers) {
+void load_checkpoint(const GroupHandle& replicas, const GroupHandle& tensor, const std::filesystem::path& path,
+                     Updater& updater, const std::vector<at::Tensor>& buffers) {
   const std::vector<at::Tensor> state = model_state(updater.weights(), buffers);
   const at::Device device = state.front().device();
 
   Saved saved{{}, updater.scaler()};
   InputArchive optimizer_state;
-  succeed_together(replicas, c10::str("load: cannot use ", path), device, [&] {
-    InputArchive archive = open(path, device);
+  const GroupHandle all = product_group(replicas, tensor);
+  succeed_together(*all, c10::str("load: cannot use ", file_of(path, tensor)), device, [&] {
+    InputArchive archive = open(file_of(path, tensor), device);
     saved = read_matching(archive, updater, state);
     archive.read("optimizer", optimizer_state);
     check_loads(updater.optimizer(), optimizer_state);
   });
   const std::string position = c10::str(saved.updates, " updates and scale ", saved.scaler.scale());
-  TORCH_CHECK(same_on_all_ranks(replicas, position, device),
-              "load: all ranks must read the same checkpoint, but they differ; that of rank ", replicas.getRank(),
-              " has ", position);
+  TORCH_CHECK(same_on_all_ranks(*all, position, device),
+              "load: all ranks must read the same checkpoint, but they differ; that of rank ", all->getRank(), " has ",
+              position);
 
   // Loading would keep the state of a parameter for which the file has none.
   updater.optimizer().state().clear();

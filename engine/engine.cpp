@@ -1,18 +1,17 @@
 #include "isoloss/engine/engine.h"
 
-#include <ATen/ops/full_like.h>
-
 #include <algorithm>
 #include <cmath>
 
 #include "isoloss/engine/checkpoint.h"
-#include "isoloss/engine/comm/in_process.h"
+#include "isoloss/engine/comm/product_group.h"
 #include "isoloss/engine/replicas.h"
 
 namespace isoloss::engine {
 
 Engine::Engine(torch::optim::Optimizer& optimizer, EngineOptions options)
-    : group_(options.group ? std::move(options.group) : one_rank_group()),
+    : group_(product_group(std::move(options.group), options.axes.context)),
+      axes_(std::move(options.axes)),
       bucket_bytes_(options.bucket_bytes),
       buffers_(std::move(options.buffers)),
       updater_(optimizer, options.scaler, options.max_grad_norm, std::move(options.schedule)) {
@@ -22,11 +21,12 @@ Engine::Engine(torch::optim::Optimizer& optimizer, EngineOptions options)
   const std::string settings =
       c10::str(scaler().is_dynamic() ? "dynamic" : "fixed", " scale ", scaler().scale(), ", max_grad_norm ",
                options.max_grad_norm.value_or(INFINITY), ", bucket_bytes ", bucket_bytes_);
-  TORCH_CHECK_VALUE(same_on_all_ranks(*group_, settings, device()),
+  TORCH_CHECK_VALUE(same_on_all_ranks(*product_group(group_, axes_.tensor), settings, device()),
                     "Engine: all ranks must give the same options, but they differ; rank ", group_->getRank(), " has ",
                     settings);
   copy_from_rank_0(*group_, model_state(updater_.weights(), buffers_), bucket_bytes_);
   updater_.weights().adopt_changes();
+  peers_.emplace(axes_, updater_.weights(), device(), bucket_bytes_);
 }
 
 void Engine::begin_step(Window window) {
@@ -35,6 +35,7 @@ void Engine::begin_step(Window window) {
   TORCH_CHECK(std::ranges::equal(held, master_weights(), &at::Tensor::is_same),
               "begin_step: the optimizer must keep its ", master_weights().size(), " parameters, but now has ",
               held.size(), " that differ; make a new engine for it");
+  peers_->check_same(window);
   shares_.emplace(*group_, std::move(window), device());
   updater_.weights().clear_gradients();
 }
@@ -54,8 +55,7 @@ at::Tensor Engine::backward(const Losses& losses) {
   const at::Tensor share = open_step("backward").next("backward", losses);
   shares_->check_attached("backward", losses);
 
-  // The fp16 factor enters as the seed of the gradient, so no loss ever holds it.
-  if (share.requires_grad()) share.backward(at::full_like(share, scaler().scale()));
+  backward_share(share, losses, scaler().scale(), axes_);
   updater_.weights().collect_gradients();
   shares_->advance(losses);
   return share.detach();
@@ -73,7 +73,8 @@ StepResult Engine::step() {
   if (result.skipped) return result;
 
   average_gradients(*group_, master_weights(), bucket_bytes_);
-  const double squares = unscale_gradients(master_weights(), scaler().scale());
+  peers_->complete_gradients();
+  const double squares = peers_->unscale(master_weights(), scaler().scale());
   // Ranks hold equal gradients, but may round their sum differently. One value for all keeps the replicas equal.
   result.grad_norm = std::sqrt(max_over_ranks(*group_, squares, device()));
   result.skipped = !updater_.update(result.grad_norm, lr_factor);
@@ -87,12 +88,12 @@ at::Tensor Engine::sum_over_ranks(const at::Tensor& tensor) const {
 
 void Engine::save(const std::filesystem::path& path) const {
   check_between_steps("save");
-  save_checkpoint(*group_, path, updater_, buffers_);
+  save_checkpoint(group_, peers_->group(), path, updater_, buffers_);
 }
 
 void Engine::load(const std::filesystem::path& path) {
   check_between_steps("load");
-  load_checkpoint(*group_, path, updater_, buffers_);
+  load_checkpoint(group_, peers_->group(), path, updater_, buffers_);
 }
 
 const Shares& Engine::open_step(const char* op) const {

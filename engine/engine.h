@@ -18,6 +18,7 @@
 #include "isoloss/engine/losses.h"
 #include "isoloss/engine/means.h"
 #include "isoloss/engine/shares.h"
+#include "isoloss/engine/tensor_peers.h"
 #include "isoloss/engine/updater.h"
 #include "isoloss/engine/window.h"
 
@@ -33,6 +34,7 @@ struct EngineOptions {
   int64_t bucket_bytes = int64_t{25} << 20;  // the most in one all-reduce, unless a single gradient is larger
   // Model state that the optimizer does not hold. It starts from rank 0's values and is part of a checkpoint.
   std::vector<at::Tensor> buffers;
+  Axes axes;  // for tensor and context parallelism
 };
 
 // The same on every rank.
@@ -105,14 +107,16 @@ class Engine {
     return evaluation.means();
   }
 
-  // The sum of a tensor over all ranks, for a loss that needs a statistic of the whole step. It has no gradient.
+  // The sum of a tensor over all replicas and context ranks, for a loss that needs a statistic of the whole step. It
+  // has no gradient.
   at::Tensor sum_over_ranks(const at::Tensor& tensor) const;
 
   // Between steps, rank 0 writes weights, masters, buffers, optimizer, scaler and schedule position. The file is
-  // replaced whole or not at all.
+  // replaced whole or not at all. Each tensor rank has a file of its own, whose name ends in `.tensor-R-of-N`.
   void save(const std::filesystem::path& path) const;
 
-  // Between steps, every rank reads what `save` wrote, at any world size. If one rank cannot, all of them throw.
+  // Between steps, every rank reads what `save` wrote, with any number of replicas and context ranks. If one rank
+  // cannot, all of them throw.
   void load(const std::filesystem::path& path);
 
   // What the optimizer updates, in the order of its parameters: fp32 masters, or the parameters that need none.
@@ -125,10 +129,12 @@ class Engine {
   const Shares& open_step(const char* op) const;
   void check_between_steps(const char* op) const;
 
-  c10::intrusive_ptr<c10d::ProcessGroup> group_;
+  c10::intrusive_ptr<c10d::ProcessGroup> group_;  // the replicas and their context ranks, which hold the same weights
+  Axes axes_;
   int64_t bucket_bytes_;
   std::vector<at::Tensor> buffers_;
   Updater updater_;
+  std::optional<TensorPeers> peers_;
   std::optional<Shares> shares_;  // of the open step
 };
 

@@ -1,5 +1,6 @@
 #include "isoloss/engine/replicas.h"
 
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/tensor.h>
 #include <c10/core/GradMode.h>
@@ -61,6 +62,14 @@ at::Tensor all_reduce(c10d::ProcessGroup& group, const at::Tensor& tensor, c10d:
   options.reduceOp = op;
   group.allreduce(tensors, options)->wait();
   return tensor;
+}
+
+std::vector<at::Tensor> all_gather(c10d::ProcessGroup& group, const at::Tensor& tensor) {
+  std::vector<at::Tensor> inputs{tensor};
+  std::vector<std::vector<at::Tensor>> outputs(1);
+  for (int rank = 0; rank < group.getSize(); ++rank) outputs[0].push_back(at::empty_like(tensor));
+  group.allgather(outputs, inputs)->wait();
+  return outputs[0];
 }
 
 double max_over_ranks(c10d::ProcessGroup& group, double value, at::Device device) {

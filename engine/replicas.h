@@ -15,6 +15,9 @@ namespace isoloss::engine {
 at::Tensor all_reduce(c10d::ProcessGroup& group, const at::Tensor& tensor,
                       c10d::ReduceOp::RedOpType op = c10d::ReduceOp::SUM);
 
+// Every rank's tensor, in the order of the ranks. All have the same shape.
+std::vector<at::Tensor> all_gather(c10d::ProcessGroup& group, const at::Tensor& tensor);
+
 double max_over_ranks(c10d::ProcessGroup& group, double value, at::Device device);
 
 // Gloo aborts and NCCL hangs on buffers of unequal size, so ranks compare what they are about to send by a hash.

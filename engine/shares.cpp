@@ -1,5 +1,7 @@
 #include "isoloss/engine/shares.h"
 
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/full_like.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/StringUtil.h>
@@ -140,6 +142,15 @@ int64_t Shares::next_count(const char* op, const Term& term) const {
   TORCH_CHECK(done_ < length(), op, ": all ", done_,
               " micro-batches of the window have been through `backward`; call `step`");
   return term.counts[done_];
+}
+
+void backward_share(const at::Tensor& share, const Losses& losses, double scale, const Axes& axes) {
+  at::Tensor root = share;
+  // The other slices need this rank in the collectives of every term's backward pass, even if it has no target there.
+  if (axes.context && axes.context->getSize() > 1) {
+    for (const auto& [name, loss] : losses) root = root + loss.mean * 0;
+  }
+  if (root.requires_grad()) root.backward(at::full_like(root, scale));
 }
 
 }  // namespace isoloss::engine

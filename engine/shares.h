@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "isoloss/engine/means.h"
+#include "isoloss/engine/parallel.h"
 #include "isoloss/engine/window.h"
 
 namespace isoloss::engine {
@@ -53,5 +54,8 @@ class Shares {
   RunningMeans means_;
   size_t done_ = 0;
 };
+
+// The backward pass of a micro-batch's share. The fp16 factor enters as the gradient's seed, so no loss ever holds it.
+void backward_share(const at::Tensor& share, const Losses& losses, double scale, const Axes& axes);
 
 }  // namespace isoloss::engine

@@ -5,4 +5,4 @@ target_compile_definitions(isoloss_subjects PRIVATE ISOLOSS_VERSION="${PROJECT_V
 
 add_library(isoloss_engine_worker SHARED engine_worker.cpp)
 isoloss_use_torch(isoloss_engine_worker PRIVATE)
-target_link_libraries(isoloss_engine_worker PRIVATE isoloss::subjects)
+target_link_libraries(isoloss_engine_worker PRIVATE isoloss::subjects isoloss::engine)

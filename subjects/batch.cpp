@@ -5,12 +5,13 @@
 #include <algorithm>
 #include <array>
 
+#include "isoloss/conformance/case/slices.h"
 #include "isoloss/conformance/objectives/objectives.h"
 
 namespace isoloss::subjects {
 
 Batch collate(const conformance::Case& c, conformance::MicroBatch samples, at::Device device) {
-  const int width = std::ranges::max(samples, {}, &conformance::Sample::length).length();
+  const int width = padded_length(c, samples);
   std::map<std::string, std::vector<float>> rows;
   for (conformance::Sample& sample : samples) {
     sample.resize(width);

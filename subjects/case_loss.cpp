@@ -124,6 +124,15 @@ void CaseLoss::add_first_pass(const engine::Engine& engine, const CaseModel& mod
 }
 
 engine::Window CaseLoss::window(const std::vector<Batch>& batches) const {
+  if (c.tensor * c.context > 1) {
+    std::vector<int64_t> counts;
+    for (const Batch& batch : batches) counts.push_back(batch.at("labels").ne(engine::kNoTarget).sum().item<int64_t>());
+    if (c.reduction == conformance::Reduction::kTokenMean) return engine::Window::token_mean(counts);
+    // A slice counts by its part of the micro-batch's targets.
+    const at::Tensor own = at::tensor(counts).to(batches.front().at("labels").device(), at::kDouble);
+    const at::Tensor parts = (own / engine::sum_shards(own, axes.context)).cpu();
+    return engine::Window::weighted_mean({parts.data_ptr<double>(), parts.data_ptr<double>() + parts.numel()});
+  }
   std::vector<engine::Term> terms;
   for (const conformance::Term& term : conformance::terms_of(c.objective)) {
     if (c.reduction == conformance::Reduction::kBatchMean) {
@@ -188,6 +197,14 @@ engine::Losses CaseLoss::losses(const Outputs& outputs, const Batch& batch) cons
   const auto causal_lm = [&] {
     return engine::causal_lm_loss(outputs.logits, batch.at("labels"), {.compute_fp32_loss = fp32});
   };
+  if (c.tensor * c.context > 1) {
+    engine::Loss loss = engine::sharded_token_loss(outputs.logits, batch.at("labels"), axes.tensor);
+    if (c.reduction == conformance::Reduction::kBatchMean) {
+      const at::Tensor own = at::full({1}, loss.targets, outputs.logits.options().dtype(at::kDouble));
+      loss.weight_sum = (own / engine::sum_shards(own, axes.context)).item<double>();
+    }
+    return only(loss);
+  }
   if (c.objective == kCausalLm) return only(causal_lm());
   if (c.objective.ends_with("-classes")) {
     const at::Tensor last = batch.at("attention_mask").sum(1) - 1;

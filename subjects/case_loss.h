@@ -12,6 +12,7 @@ namespace isoloss::subjects {
 struct CaseLoss {
   const conformance::Case& c;
   bool compute_fp32_loss = true;
+  engine::Axes axes;  // on a mesh, the labels are those that this rank's positions predict
 
   // Adds what needs a pass over the step without a gradient: the old policy's log-probabilities, or the experts'
   // counts.

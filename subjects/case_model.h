@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "isoloss/conformance/subject/subject.h"
+#include "isoloss/engine/parallel.h"
 #include "isoloss/subjects/batch.h"
 
 namespace isoloss::subjects {
@@ -16,10 +17,11 @@ struct Outputs {
   at::Tensor values;  // if there is a value head
 };
 
-// The case model as a LibTorch user would write it. It shares no code with the reference.
+// The case model as a LibTorch user would write it. It shares no code with the reference. A context rank runs it on its
+// slice of the sequences. A tensor rank holds part of each matrix, and between the layers a slice of that slice.
 class CaseModel {
  public:
-  CaseModel(const conformance::Case& c, const conformance::Weights& weights, at::Device device);
+  CaseModel(const conformance::Case& c, const conformance::Weights& weights, at::Device device, engine::Axes axes = {});
 
   Outputs forward(const at::Tensor& input_ids, const at::Tensor& attention_mask) const;
 
@@ -31,7 +33,8 @@ class CaseModel {
 
   const at::Tensor& parameter(const std::string& name) const { return parameters_.at(name); }
   std::vector<at::Tensor> parameters() const;
-  // Gives the parameters' names to tensors that come in their order, such as their fp32 masters.
+  const engine::Axes& axes() const { return axes_; }
+  // The whole weights, from tensors that come in the parameters' order, such as their fp32 masters.
   conformance::Weights named(const std::vector<at::Tensor>& tensors) const;
 
  private:
@@ -40,6 +43,8 @@ class CaseModel {
   at::Tensor project(const std::string& module, const at::Tensor& hidden) const;
 
   conformance::Model model_;
+  engine::Axes axes_;
+  int64_t first_token_ = 0;  // of this rank's part of the vocabulary
   std::map<std::string, at::Tensor> parameters_;
 };
 

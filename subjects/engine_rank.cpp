@@ -17,12 +17,13 @@ namespace {
 using conformance::Case;
 using conformance::StepTrace;
 
-engine::EngineOptions options_of(const Case& c, const EngineRank& rank) {
+engine::EngineOptions options_of(const Case& c, const EngineRank& rank, const CaseModel& model) {
   engine::EngineOptions options{
       .group = rank.replicas,
       .max_grad_norm = c.max_grad_norm,
       .schedule = [decay = c.lr_decay](int64_t updates) { return std::pow(decay, updates); },
       .bucket_bytes = 16384,  // small enough that the case model fills more than one
+      .axes = model.axes(),
   };
   if (c.scaler) {
     options.scaler = c.scaler->is_dynamic()
@@ -36,9 +37,9 @@ engine::EngineOptions options_of(const Case& c, const EngineRank& rank) {
 // All that a resumed run builds anew.
 struct Run {
   Run(const Case& c, const conformance::Weights& initial, const EngineRank& rank)
-      : model(c, initial, rank.device),
+      : model(c, initial, rank.device, rank.axes),
         optimizer(model.parameters(), torch::optim::SGDOptions(c.lr).momentum(c.momentum)),
-        engine(optimizer, options_of(c, rank)) {}
+        engine(optimizer, options_of(c, rank, model)) {}
 
   CaseModel model;
   torch::optim::SGD optimizer;
@@ -65,18 +66,26 @@ void evaluate(Run& run, const CaseLoss& objective, const std::vector<Batch>& bat
   seen.loss = run.engine.evaluate(batches, loss_of).value;
 }
 
+// On a mesh, the labels are shifted here, while the sequences are still whole.
+Batch sliced(const Case& c, Batch batch, const engine::GroupHandle& context) {
+  if (c.tensor * c.context == 1) return batch;
+  batch.at("labels") = engine::next_labels(batch.at("labels"));
+  for (auto& [name, values] : batch) values = engine::slice_of(values, 1, context);
+  return batch;
+}
+
 std::vector<Batch> batches_of(const Case& c, const conformance::Step& step, const EngineRank& rank) {
   std::vector<Batch> batches;
   for (const conformance::MicroBatch& samples : step.at(rank.replicas->getRank()))
-    batches.push_back(collate(c, samples, rank.device));
+    batches.push_back(sliced(c, collate(c, samples, rank.device), rank.axes.context));
   return batches;
 }
 
 std::vector<StepTrace> run_stage(const Case& c, const conformance::Weights& initial, const EngineRank& rank) {
   const int index = rank.stages->getRank();
-  const CaseModel model(c, weights_of_stage(c, initial, index), rank.device);
+  const CaseModel model(c, weights_of_stage(c, initial, index), rank.device, rank.axes);
   torch::optim::SGD optimizer(model.parameters(), c.lr);
-  const CaseLoss objective{c, rank.compute_fp32_loss};
+  const CaseLoss objective{c, rank.compute_fp32_loss, rank.axes};
   std::vector<StepTrace> observed;
 
   engine::Stage stage = make_stage(c, model, index);
@@ -90,7 +99,8 @@ std::vector<StepTrace> run_stage(const Case& c, const conformance::Weights& init
                             {.stages = rank.stages,
                              .replicas = rank.replicas,
                              .order = is_gpipe ? engine::PipelineSchedule::kGPipe : engine::PipelineSchedule::kOneFOneB,
-                             .max_grad_norm = c.max_grad_norm});
+                             .max_grad_norm = c.max_grad_norm,
+                             .axes = model.axes()});
   for (const conformance::Step& step : c.steps) {
     std::vector<engine::Values> inputs;
     for (const Batch& batch : batches_of(c, step, rank)) inputs.push_back(supplied(c, batch, index));
@@ -108,7 +118,7 @@ std::vector<StepTrace> run_stage(const Case& c, const conformance::Weights& init
 
 std::vector<StepTrace> run_engine_rank(const Case& c, const conformance::Weights& initial, const EngineRank& rank) {
   if (c.pipeline) return run_stage(c, initial, rank);
-  const CaseLoss objective{c, rank.compute_fp32_loss};
+  const CaseLoss objective{c, rank.compute_fp32_loss, rank.axes};
   auto run = std::make_unique<Run>(c, initial, rank);
   std::vector<StepTrace> observed;
   std::vector<Batch> batches;

@@ -5,12 +5,14 @@
 #include <vector>
 
 #include "isoloss/conformance/subject/subject.h"
+#include "isoloss/engine/parallel.h"
 
 namespace isoloss::subjects {
 
 struct EngineRank {
   c10::intrusive_ptr<c10d::ProcessGroup> replicas;
   c10::intrusive_ptr<c10d::ProcessGroup> stages;  // only for a case with a pipeline
+  engine::Axes axes;                              // their groups
   std::filesystem::path folder;                   // for a checkpoint; the same on all ranks
   at::Device device = at::kCPU;
   bool compute_fp32_loss = true;

@@ -11,13 +11,17 @@
 namespace isoloss::subjects {
 namespace {
 
-// The request and the reply are messages of the protocol, as tensors of bytes.
-at::Tensor run(const at::Tensor& message, const std::string& replicas, const std::string& stages,
-               const std::string& folder, at::Device device) {
+using conformance::MeshAxis;
+
+// The request and the reply are messages of the protocol, as tensors of bytes. The groups are in MeshAxis's order.
+at::Tensor run(const at::Tensor& message, const std::vector<std::string>& groups, const std::string& folder,
+               at::Device device) {
   const conformance::RunRequest request =
       conformance::parse_run_request({static_cast<const char*>(message.const_data_ptr()), message.nbytes()});
-  const EngineRank rank{.replicas = c10d::resolve_process_group(replicas),
-                        .stages = c10d::resolve_process_group(stages),
+  const auto along = [&](MeshAxis axis) { return c10d::resolve_process_group(groups.at(static_cast<size_t>(axis))); };
+  const EngineRank rank{.replicas = along(MeshAxis::kReplica),
+                        .stages = along(MeshAxis::kStage),
+                        .axes = {.context = along(MeshAxis::kContext), .tensor = along(MeshAxis::kTensor)},
                         .folder = folder,
                         .device = device};
   std::string reply = conformance::steps_message(run_engine_rank(request.c, request.initial, rank));

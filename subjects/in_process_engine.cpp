@@ -12,6 +12,7 @@
 namespace isoloss::subjects {
 namespace {
 
+using conformance::MeshAxis;
 using conformance::Trace;
 
 class InProcessEngine : public conformance::Subject {
@@ -33,8 +34,12 @@ class InProcessEngine : public conformance::Subject {
     try {
       engine::run_in_process(c.world_size(), [&](const c10::intrusive_ptr<c10d::ProcessGroup>& group) {
         const int rank = group->getRank();
-        const EngineRank own{.replicas = engine::in_process_subgroup(*group, c.mesh().along_replicas(rank)),
-                             .stages = engine::in_process_subgroup(*group, c.mesh().along_stages(rank)),
+        const auto along = [&](MeshAxis axis) {
+          return engine::in_process_subgroup(*group, c.mesh().along(axis, rank));
+        };
+        const EngineRank own{.replicas = along(MeshAxis::kReplica),
+                             .stages = along(MeshAxis::kStage),
+                             .axes = {.context = along(MeshAxis::kContext), .tensor = along(MeshAxis::kTensor)},
                              .folder = scratch ? scratch->path() : "",
                              .compute_fp32_loss = compute_fp32_loss_};
         observed.ranks[rank] = run_engine_rank(c, initial, own);
@@ -56,6 +61,8 @@ class InProcessEngine : public conformance::Subject {
                                         .dtypes = conformance::all<conformance::Dtype>(),
                                         .losses = conformance::all_objectives(),
                                         .stages = 4,
+                                        .tensor = 4,
+                                        .context = 4,
                                         .schedules = conformance::all<conformance::Schedule>(),
                                         .is_adapter = true};
   bool compute_fp32_loss_;

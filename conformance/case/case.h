@@ -75,6 +75,9 @@ struct Model {
   auto operator<=>(const Model&) const = default;
 };
 
+// For the cases that split the vocabulary over ranks, and are not about its remainder.
+inline constexpr int kEvenVocabulary = 40;
+
 struct Scaler {
   double initial = 1;
   int growth_interval = 0;  // 0 for a static factor
@@ -134,13 +137,15 @@ struct Case {
   // the case is one rollout, and each of its steps has the same samples.
   int updates_per_rollout = 0;
   std::optional<Pipeline> pipeline;
+  int tensor = 1;  // see Mesh
+  int context = 1;
   bool uniform_shapes = false;  // all micro-batches have the same rows, and are padded to the same length
   int accumulation_steps = 1;
   std::vector<Step> steps;
 
   int replicas() const { return static_cast<int>(steps.front().size()); }
   int stages() const { return pipeline ? static_cast<int>(pipeline->cuts.size()) + 1 : 1; }
-  Mesh mesh() const { return {stages(), replicas()}; }
+  Mesh mesh() const { return {stages(), replicas(), context, tensor}; }
   int world_size() const { return mesh().size(); }
   bool operator==(const Case&) const = default;
 };

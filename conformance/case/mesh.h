@@ -1,26 +1,33 @@
 #pragma once
 
+#include <array>
+#include <cstdint>
 #include <vector>
 
 namespace isoloss::conformance {
 
-// How a case's ranks are laid out. The ranks of one stage are neighbours, and hold its replicas in order.
+// From the outermost axis to the innermost: the tensor ranks of one slice are neighbours.
+enum class MeshAxis : uint8_t { kStage, kReplica, kContext, kTensor };
+
+// How a case's ranks are laid out.
 struct Mesh {
   int stages = 1;
   int replicas = 1;
+  int context = 1;  // ranks that hold different slices of each sequence
+  int tensor = 1;   // ranks that hold different parts of the weights
 
-  int size() const { return stages * replicas; }
-  int rank_of(int stage, int replica) const { return (stage * replicas) + replica; }
+  int size() const { return stages * replicas * context * tensor; }
+  bool operator==(const Mesh&) const = default;
 
-  // The ranks that run the same stage as this one, and those that run the same replica. Both include the rank itself.
-  std::vector<int> along_replicas(int rank) const {
-    std::vector<int> ranks(replicas);
-    for (int replica = 0; replica < replicas; ++replica) ranks[replica] = rank_of(rank / replicas, replica);
-    return ranks;
-  }
-  std::vector<int> along_stages(int rank) const {
-    std::vector<int> ranks(stages);
-    for (int stage = 0; stage < stages; ++stage) ranks[stage] = rank_of(stage, rank % replicas);
+  // The ranks whose place differs from this one's only along the axis, in order. They include the rank itself.
+  std::vector<int> along(MeshAxis axis, int rank) const {
+    const std::array sizes{stages, replicas, context, tensor};
+    const auto index = static_cast<size_t>(axis);
+    int stride = 1;
+    for (size_t inner = index + 1; inner < sizes.size(); ++inner) stride *= sizes.at(inner);
+    const int first = rank - (rank / stride % sizes.at(index) * stride);
+    std::vector<int> ranks(sizes.at(index));
+    for (int place = 0; place < sizes.at(index); ++place) ranks[place] = first + (place * stride);
     return ranks;
   }
 };

@@ -23,6 +23,7 @@ std::vector<Hypothesis> precision_hypotheses();
 std::vector<Hypothesis> optimizer_hypotheses();
 std::vector<Hypothesis> scaling_hypotheses();
 std::vector<Hypothesis> pipeline_hypotheses();
+std::vector<Hypothesis> mesh_hypotheses();
 
 // Whether in each judged step every rank's update is the predicted one.
 bool updates_are(const Trial& trial, const std::function<Weights(size_t step)>& predicted);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <string_view>
 #include <vector>
 
@@ -20,6 +21,13 @@ constexpr bool is_last(P p) { return p.index == p.length - 1; }
 // A loader deals micro-batch k to rank k mod W.
 constexpr bool is_leading(P p) { return (p.index * p.ranks) + p.rank < p.length; }
 
+// A window goes through a schedule in the shortest equal parts, and each call divides all the gradient that is there.
+double divisor_of_later_calls(P p) {
+  int size = 2;
+  while (size < p.length && p.length % size != 0) ++size;
+  return std::pow(size, (p.length - 1 - p.index) / size);  // NOLINT(bugprone-integer-division): whole calls
+}
+
 const auto kOfAllTerms = std::to_array<Weighting>({
     {"mean-of-means", kAnywhere, [](P p) { return own_mean(p) / p.length / p.ranks; }},
     {"mean-of-means", kAnywhere, [](P p) { return p.round_count == 0 ? 0 : p.weight / p.round_count / p.length; }},
@@ -31,6 +39,7 @@ const auto kOfAllTerms = std::to_array<Weighting>({
      [](P p) { return p.is_second_term ? p.share : p.weight / (p.step_count + p.first_labels); }},
     {"divided-twice", kUpdate, [](P p) { return p.share / p.accumulation_steps; }},
     {"divided-twice", kUpdate, [](P p) { return p.share / p.length; }},
+    {"divided-twice", kUpdate, [](P p) { return p.share / divisor_of_later_calls(p); }},
     {"world-factor", kAnywhere, [](P p) { return p.share / p.ranks; }},
     {"world-factor", kAnywhere, [](P p) { return p.share * p.ranks; }},
     {"short-window-divisor", kAnywhere, [](P p) { return p.share * p.length / p.accumulation_steps; }},

@@ -90,6 +90,10 @@ void shrink_split(const Case& c, Candidates& candidates) {
       for (Step& step : next.steps) remove(step, cut);
     });
   }
+  for (const int size : {1, 2}) {
+    candidates.add([&](Case& next) { next.tensor = std::min(next.tensor, size); });
+    candidates.add([&](Case& next) { next.context = std::min(next.context, size); });
+  }
   for (const Cut& cut : cuts(c.accumulation_steps))
     candidates.add([&](Case& next) { remove_micro_batches(next, cut); });
   if (has_short_window(c)) {

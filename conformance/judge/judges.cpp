@@ -21,7 +21,7 @@ Judgement compared(Judgement judgement) {
 }
 
 std::string on_rank(const Trial& trial, size_t rank) {
-  return trial.c.replicas() > 1 && !trial.c.pipeline ? fmt::format(" on rank {}", rank) : "";
+  return trial.c.world_size() > 1 && !trial.c.pipeline ? fmt::format(" on rank {}", rank) : "";
 }
 
 using JudgeStep = std::function<Judgement(size_t step)>;

@@ -17,13 +17,13 @@ Case unsplit(Case c, bool is_reversed = false) {
     if (is_reversed) std::ranges::reverse(samples);
     step = {{samples}};
   }
-  c.accumulation_steps = 1;
+  c.accumulation_steps = c.tensor = c.context = 1;
   return c;
 }
 
 Case plain_step(Case c, const MicroBatch& samples) {
   c.steps = {{{samples}}};
-  c.accumulation_steps = 1;
+  c.accumulation_steps = c.tensor = c.context = 1;
   c.momentum = c.resume_after = 0;
   c.lr_decay = 1;
   c.max_grad_norm.reset();

@@ -18,7 +18,7 @@ namespace {
 // replica, so that judges need not know about stages.
 void join_stages(const Case& c, Trace& observed) {
   for (int rank = 0; rank < c.world_size(); ++rank) {
-    for (const int other : c.mesh().along_stages(rank)) {
+    for (const int other : c.mesh().along(MeshAxis::kStage, rank)) {
       const size_t steps = other == rank ? 0 : std::min(observed.ranks[rank].size(), observed.ranks[other].size());
       for (size_t step = 0; step < steps; ++step) {
         StepTrace& own = observed.ranks[rank][step];

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "isoloss/conformance/case/slices.h"
 #include "isoloss/conformance/diagnosis/fit.h"
 #include "isoloss/conformance/objectives/objectives.h"
 #include "isoloss/reports/words.h"
@@ -53,8 +54,20 @@ std::string describe_supply(const char* input, Supply supply) {
   return fmt::format(", {} given {}", input, kPlaces.at(static_cast<size_t>(supply)));
 }
 
+std::string describe_axes(const Case& c) {
+  std::vector<std::string> parts;
+  if (c.tensor > 1)
+    parts.push_back(fmt::format("{} tensor ranks for a vocabulary of {}", c.tensor, c.model.vocab_size));
+  if (c.context > 1) {
+    parts.push_back(fmt::format("{} context ranks for blocks with {} targets{}", c.context,
+                                fmt::join(block_targets(c, c.steps[0][0][0]), " : "),
+                                has_target_at_edge(c) ? " and a target across an edge" : ""));
+  }
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
 std::string describe_ranks(const Case& c) {
-  if (!c.pipeline) return counted(c.world_size(), "rank");
+  if (!c.pipeline) return counted(c.replicas(), c.world_size() > c.replicas() ? "replica" : "rank");
   const Pipeline& pipeline = *c.pipeline;
   std::string text = fmt::format("{} under {}", counted(c.stages(), "stage"), name_of(pipeline.schedule));
   if (c.replicas() > 1) text += fmt::format(", {} replicas", c.replicas());
@@ -80,6 +93,7 @@ std::string describe(const Case& c) {
   const auto add = [&](bool applies, std::string text) {
     if (applies) parts.push_back(std::move(text));
   };
+  add(c.tensor * c.context > 1, describe_axes(c));
   add(has_short_window(c), fmt::format("accumulation {}", c.accumulation_steps));
   add(c.dtype != Dtype::kFp32, name_of(c.dtype));
   const ObjectiveRecord& record = record_of(c.objective);

@@ -74,7 +74,9 @@ Declaration with_limits(Declaration declaration, const Settings& settings) {
     if (record_of(settings.model->objective).is_coupled && declaration.features.erase(Feature::kEvaluation) > 0)
       declaration.lacks[name_of(Feature::kEvaluation)] = "the model's loss is defined on a training step's samples";
     replace_losses(declaration, objective_with(*settings.model, declaration), reason);
+    declaration.lacks["tensor"] = declaration.lacks["context"] = reason;
     declaration.stages = 0;
+    declaration.tensor = declaration.context = 1;
     declaration.dtypes = {Dtype::kFp32};
     declaration.custom_model = settings.model->name;
     declaration.one_step = settings.model->is_sampled;

@@ -51,6 +51,8 @@ void to_json(Json& json, const Case& c) {
   auto [nlohmann_json_j, nlohmann_json_t] = std::tie(json, c);
   NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_TO, ISOLOSS_CASE_FIELDS))
   if (c.updates_per_rollout > 0) json["updates_per_rollout"] = c.updates_per_rollout;
+  if (c.tensor > 1) json["tensor"] = c.tensor;
+  if (c.context > 1) json["context"] = c.context;
   json["world_size"] = c.world_size();
   json["steps"] = encode(c, c.steps);
   for (const Term& term : terms_of(c.objective)) json["terms"][term.name] = term.weight;
@@ -60,6 +62,8 @@ void from_json(const Json& json, Case& c) {
   auto [nlohmann_json_j, nlohmann_json_t] = std::tie(json, c);
   NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_FROM, ISOLOSS_CASE_FIELDS, steps))
   c.updates_per_rollout = json.value("updates_per_rollout", 0);
+  c.tensor = json.value("tensor", 1);
+  c.context = json.value("context", 1);
 }
 
 }  // namespace isoloss::conformance

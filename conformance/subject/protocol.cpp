@@ -50,6 +50,9 @@ Declaration decode_declaration(const Json& json) {
   read("cases", declaration.cases);
   read("uniform_shapes", declaration.uniform_shapes);
   read("stages", declaration.stages);
+  read("chunks", declaration.chunks);
+  read("tensor", declaration.tensor);
+  read("context", declaration.context);
   read("schedules", declaration.schedules);
   read("model", declaration.model);
   read("label_smoothing", declaration.label_smoothing);

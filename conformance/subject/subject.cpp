@@ -36,8 +36,9 @@ constexpr int kMostRanks = 256;
 bool is_valid(const Model& model) {
   const Model usual;
   const int width = model.table ? usual.vocab_size : usual.hidden_size;
-  return model.vocab_size == usual.vocab_size && model.hidden_size == width &&
-         model.intermediate_size == usual.intermediate_size && model.heads == (model.table ? 1 : usual.heads) &&
+  return (model.vocab_size == usual.vocab_size || (model.vocab_size == kEvenVocabulary && !model.table)) &&
+         model.hidden_size == width && model.intermediate_size == usual.intermediate_size &&
+         (model.table ? model.heads == 1 : model.heads == usual.heads || model.heads == 2 * usual.heads) &&
          model.layers >= 0 && model.layers <= kMostRanks && !(model.table && (model.tied || model.layers > 0)) &&
          model.seed >= 0 && model.seed <= 1'000'000'000;
 }
@@ -65,6 +66,13 @@ bool has_valid_split(const Case& c) {
          });
 }
 
+bool has_valid_axes(const Case& c) {
+  if (c.tensor < 1 || c.context < 1 || c.model.heads % c.tensor != 0 || c.context > kMostRanks) return false;
+  const bool is_plain =
+      c.objective == kCausalLm && !c.model.table && c.model.returns == Returns::kLogits && !c.evaluate;
+  return c.tensor * c.context == 1 || (is_plain && c.world_size() <= kMostRanks);
+}
+
 bool has_valid_settings(const Case& c) {
   const auto is_positive = [](double value) { return value > 0 && std::isfinite(value); };
   return is_positive(c.lr) && is_positive(c.lr_decay) && is_positive(c.max_grad_norm.value_or(1)) && c.momentum >= 0 &&
@@ -85,6 +93,7 @@ std::string Declaration::why_not(const std::string& name, const std::string& kin
 
 bool admits(const Declaration& declaration, const Case& c) {
   if (c.world_size() > declaration.max_world) return false;
+  if (c.tensor > declaration.tensor || c.context > declaration.context) return false;
   if (!has_valid_answers(c)) return false;
   if (declaration.one_step && c.steps.size() > 1) return false;
   if (c.resume_after >= std::ssize(c.steps)) return false;
@@ -102,6 +111,7 @@ std::optional<std::string> why_invalid(const Case& c) {
   if (!is_valid(c.model)) return "its model is none that isoloss draws";
   if (!has_valid_settings(c)) return "its loss or optimizer has a setting out of range";
   if (!has_valid_split(c)) return "its steps are empty, ragged, or spread over more than 256 ranks";
+  if (!has_valid_axes(c)) return "its tensor or context axis does not fit its model and its loss";
   if (c.pipeline && !c.pipeline->cuts.empty()) {
     const std::vector<int>& cuts = c.pipeline->cuts;
     if (!std::ranges::is_sorted(cuts) || cuts.front() < 0 || cuts.back() > c.model.layers)

@@ -71,6 +71,9 @@ struct Declaration {
   bool master_weights = true;
   std::vector<Objective> losses{kCausalLm};
   int stages = 0;  // the most that it can run; 0 if it is no pipeline
+  int chunks = 1;  // pieces of the model on each stage, which need a layer each
+  int tensor = 1;  // the most ranks along that axis
+  int context = 1;
   std::vector<Schedule> schedules{Schedule::kGpipe};
   std::set<Feature> features;
   std::map<std::string, std::string> lacks;  // the subject's own reason for not offering a feature, dtype or loss

@@ -45,7 +45,8 @@ Case draw_pipeline(Declaration declaration, const Form& form) {
   const int most_replicas = std::min(kMostReplicas, declaration.max_world / stages);
   const int replicas = !is_first_case() ? between(1, most_replicas) : is_about_replicas ? most_replicas : 1;
   // Some frameworks decline fewer micro-batches than stages, so a scenario's first case has enough.
-  const int length = !is_first_case() && one_in(4) ? between(1, stages) : between(std::max(3, stages), stages + 3);
+  int length = !is_first_case() && one_in(4) ? between(1, stages) : between(std::max(3, stages), stages + 3);
+  if (declaration.chunks > 1 && is_first_case()) length = declaration.chunks * stages;
   declaration.uniform_shapes = uniform_shapes;
   Case c = draw_case(declaration, {.world_size = replicas,
                                    .accumulation_steps = length,
@@ -54,7 +55,7 @@ Case draw_pipeline(Declaration declaration, const Form& form) {
                                    .dtype = Dtype::kFp32,
                                    .objective = kCausalLm});
   c.model.tied = false;
-  c.model.layers = std::max(2, stages - 1);
+  c.model.layers = declaration.chunks > 1 ? declaration.chunks * stages : std::max(2, stages - 1);
   if (declaration.padding == Padding::kAny) for_each_micro_batch(c, pad_on_the_left);
   // The first and the last stage may do without a layer; those between have at least one.
   c.pipeline = {.schedule = schedule};

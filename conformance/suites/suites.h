@@ -19,6 +19,7 @@ Suite objectives_suite();
 Suite scaling_suite();
 Suite precision_suite();
 Suite pipeline_suite();
+Suite mesh_suite();
 Suite state_suite();
 
 }  // namespace isoloss::conformance

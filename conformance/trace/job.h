@@ -32,6 +32,8 @@ struct TokenLoss {
   std::vector<uint32_t> samples;
   int shift = -1;  // how many places on each label stands in the inputs; -1 if nowhere
   bool is_shift_sure = false;
+  bool is_vocabulary_split = false;  // over tensor ranks
+  bool has_own_labels_only = false;  // in the sums of losses, so those of the tensor ranks add up
 };
 
 // One call of `backward`, which is usually one micro-batch.
@@ -72,7 +74,7 @@ struct Update {
   Sketch gradient;  // that the optimizer was given, with its last clipping undone; NaN where it is unknown
   double norm = 0;  // of all that it was given here
   bool is_sharded = false;
-  std::vector<uint32_t> weights_before;  // a digest of each parameter, or 0
+  std::vector<uint32_t> weights_before;  // a digest of each parameter; 0 for a shard, and 1 if it is all zeros
   std::vector<uint32_t> weights_after;
 };
 

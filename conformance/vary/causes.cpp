@@ -145,7 +145,8 @@ Explanation on_its_way(const Pairs& wrong) {
   for (const StepPair& pair : wrong) {
     if (std::ranges::count(pair.step->unsynchronised, true) > 0 && std::isfinite(pair.step->ranks.front()->norm))
       return {{"replicas-diverge"}, "the ranks' optimizers get different gradients", true};
-    Evidence evidence{pair.run->job, "", pair.run->steps};
+    const ModelParts parts(pair.run->job);
+    Evidence evidence{parts, pair.run->job, "", pair.run->steps};
     const reports::Result path = judge_gradient_path(evidence);
     if (path.verdict == reports::Verdict::kFail) return {reports::faults_of(path), path.message, true};
   }

@@ -111,7 +111,7 @@ std::string why_unfit(const FittedStep& step) {
   for (const Update* rank : step.ranks) {
     if (rank->is_skipped) return "the step was skipped";
     if (rank->sizes != step.ranks.front()->sizes)
-      return "the ranks hold different parameters, as under pipeline or tensor parallelism";
+      return "the ranks hold different parameters, and are neither stages nor tensor ranks with one loss";
     if (std::ssize(rank->passes) != rank->length) return "the window is too long to follow";
     if (!std::isfinite(rank->norm)) return "the gradient is not finite";
   }

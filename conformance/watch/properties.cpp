@@ -18,7 +18,7 @@ using reports::Result;
 using reports::Verdict;
 
 Result judge_run(Evidence& evidence) {
-  const Job& job = evidence.job;
+  const Job& job = evidence.parts.whole();
   for (const RankTrace* rank : job.ranks) {
     if (!rank->fault.empty())
       return {.message = fmt::format("the probe switched itself off on rank {}: {}", rank->rank, rank->fault)};
@@ -42,9 +42,17 @@ Result judge_run(Evidence& evidence) {
   const std::string windows = lengths.size() == 1
                                   ? counted(*lengths.begin(), "micro-batch", "micro-batches")
                                   : fmt::format("{} to {} micro-batches", *lengths.begin(), *lengths.rbegin());
-  return passed(watched.size(),
-                fmt::format("watched {} of {}, each with {} on {}", watched.size(), counted(job.first().steps, "step"),
-                            windows, counted(job.ranks.size(), "rank")));
+  std::string ranks = counted(job.ranks.size(), "rank");
+  if (const ModelParts& parts = evidence.parts; parts.is_split()) {
+    const size_t replicas = evidence.job.ranks.size();
+    ranks += fmt::format(": {} of {} with {}", counted(replicas, "replica"),
+                         counted(job.ranks.size() / replicas / parts.tensor_ranks(), "stage"),
+                         counted(parts.tensor_ranks(), "tensor rank"));
+    evidence.unseen.emplace_back(parts.has_stages() ? "a gradient that goes wrong on an earlier stage"
+                                                    : "a gradient that goes wrong between the tensor ranks");
+  }
+  return passed(watched.size(), fmt::format("watched {} of {}, each with {} on {}", watched.size(),
+                                            counted(job.first().steps, "step"), windows, ranks));
 }
 
 constexpr auto kProperties = std::to_array<WatchProperty>({
@@ -56,6 +64,8 @@ constexpr auto kProperties = std::to_array<WatchProperty>({
      judge_token_weights},
     {"watch/logged-loss", "a logged loss is that of the whole step", judge_logged_loss},
     {"watch/replicas-agree", "after each step, all ranks hold the same weights", judge_replica_weights},
+    {"watch/parts-agree", "tensor ranks keep their copies of a weight equal, and they and the stages clip by one norm",
+     judge_model_parts},
     {"watch/samples-differ", "the ranks train on different samples", judge_samples},
     {"watch/labels-aligned", "each position of a causal model is taught the next token", judge_labels},
     {"watch/fp32-loss", "the loss is taken in fp32", judge_precision},
@@ -98,7 +108,13 @@ std::string numbers_in_words(std::vector<double> values) {
 std::string called_at(const std::string& line) { return line.empty() ? "" : " (backward at " + line + ")"; }
 
 JobVerdict judge_job(const Job& job, const std::string& reduction, const std::string& failure) {
-  Evidence evidence{job, reduction, fit_steps(job)};
+  const ModelParts parts(job);
+  Evidence evidence{parts, parts.replicas(), reduction, fit_steps(parts.replicas())};
+  // A part's norm does not show whether the script's own code clips the whole.
+  for (FittedStep& step : evidence.steps) {
+    const auto is_clip = [](const Event& event) { return event.name == "clip"; };
+    step.may_be_clipped |= parts.is_split() && std::ranges::none_of(step.ranks.front()->events, is_clip);
+  }
   JobVerdict verdict{{job.first().script, job.first().versions}};
   for (const WatchProperty& property : kProperties) {
     const bool has_steps = !evidence.steps.empty() || verdict.results.empty();

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "isoloss/conformance/watch/model_parts.h"
 #include "isoloss/conformance/watch/rules.h"
 #include "isoloss/reports/report.h"
 
@@ -17,7 +18,8 @@ inline constexpr const char* kWatchRun = "watch/run";
 
 // What the properties share. They are judged in their order, and each may add to it.
 struct Evidence {
-  const Job& job;
+  const ModelParts& parts;
+  const Job& job;         // of their replicas
   std::string reduction;  // that the user has asked for, if any
   std::vector<FittedStep> steps;
   Steps main_term;
@@ -45,6 +47,7 @@ reports::Result judge_gradient_path(Evidence& evidence);
 reports::Result judge_token_weights(Evidence& evidence);
 reports::Result judge_logged_loss(Evidence& evidence);
 reports::Result judge_replica_weights(Evidence& evidence);
+reports::Result judge_model_parts(Evidence& evidence);
 reports::Result judge_samples(Evidence& evidence);
 reports::Result judge_labels(Evidence& evidence);
 reports::Result judge_precision(Evidence& evidence);

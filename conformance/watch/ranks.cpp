@@ -1,7 +1,9 @@
-// What the ranks of a data-parallel job must have in common, and what they must not.
+// What the ranks of a job must have in common, and what they must not.
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
+#include <optional>
 #include <set>
 
 #include "isoloss/conformance/watch/properties.h"
@@ -30,11 +32,76 @@ bool is_everywhere(const FittedStep& step, const std::function<bool(const Update
   return std::ranges::all_of(step.ranks, [&](const Update* rank) { return holds(*rank); });
 }
 
+const char* why_alone(const Evidence& evidence) {
+  return evidence.parts.is_split() ? "there is one replica" : kOneRank;
+}
+
+// The factor by which the step's whole gradient was last clipped, if that was seen.
+double clipping_of(const Update& update) {
+  double factor = NAN;
+  for (const Event& event : update.events) factor = event.name == "clip" ? event.factor : factor;
+  return factor;
+}
+
+std::optional<Result> clipped_apart(const Job& job) {
+  for (const auto& [key, first] : job.first().updates) {
+    for (const RankTrace* rank : job.ranks) {
+      const double other = rank->updates.contains(key) ? clipping_of(rank->updates.at(key)) : NAN;
+      if (!(std::abs((other / clipping_of(first)) - 1) > 1e-2)) continue;
+      return failed(
+          "gradient",
+          fmt::format("step {}: rank 0 clipped its part of the gradient to {:.3g} of itself, and rank {} to {:.3g}",
+                      first.step, clipping_of(first), rank->rank, other),
+          {"norm-partial"});
+    }
+  }
+  return std::nullopt;
+}
+
+// Shards may start equal too, as biases do at 0 and a few scales at 1. So it is a fault only if no copy is left.
+std::optional<Result> copies_parted(const Job& peers) {
+  const auto& [key, first] = *peers.first().updates.begin();
+  FittedStep step;
+  for (const RankTrace* peer : peers.ranks) {
+    const auto update = peer->updates.find(key);
+    if (update == peer->updates.end() || update->second.weights_before.size() != first.sizes.size())
+      return std::nullopt;
+    step.ranks.push_back(&update->second);
+  }
+  size_t parted = 0;
+  for (size_t i = 0; i < first.sizes.size(); ++i) {
+    if (first.weights_before[i] == 0 || differ(step, &Update::weights_before, i)) continue;
+    if (differ(step, &Update::weights_after, i)) {
+      parted += first.weights_before[i] > 1 ? 1 : 0;
+    } else if (first.weights_after[i] != first.weights_before[i]) {
+      return std::nullopt;
+    }
+  }
+  if (parted == 0) return std::nullopt;
+  return failed("replicas",
+                fmt::format("step {}: {} that all tensor ranks held whole got another gradient on each{}", first.step,
+                            reports::counted(parted, "weight"), called_at(first.passes.back().line)),
+                {"replicated-gradient-partial"});
+}
+
 }  // namespace
+
+Result judge_model_parts(Evidence& evidence) {
+  const ModelParts& parts = evidence.parts;
+  if (!parts.is_split()) return declined("there are neither stages nor tensor ranks");
+  if (const auto finding = parts.tensor_ranks() > 1 ? copies_parted(parts.peers().front()) : std::nullopt)
+    return *finding;
+  if (const auto finding = clipped_apart(parts.whole())) return *finding;
+  const auto is_clipped = [](const FittedStep& step) { return clipping_of(*step.ranks.front()) < 1; };
+  if (std::ranges::any_of(evidence.steps, is_clipped))
+    return passed(evidence.steps.size(), "all parts were clipped alike");
+  if (parts.tensor_ranks() == 1) return declined("no step was seen to be clipped");
+  return passed(1, "the tensor ranks' copies did not part");
+}
 
 // A parameter that differs from the start and gets a gradient of its own is no replica, but a shard or an expert.
 Result judge_replica_weights(Evidence& evidence) {
-  if (evidence.job.ranks.size() == 1) return declined(kOneRank);
+  if (evidence.job.ranks.size() == 1) return declined(why_alone(evidence));
   size_t steps = 0;
   for (const FittedStep& step : evidence.steps) {
     if (!has_digests(step)) continue;
@@ -79,7 +146,7 @@ Result judge_replica_weights(Evidence& evidence) {
 
 // Ranks that draw from one pool share a sample now and then, so only most of every step counts.
 Result judge_samples(Evidence& evidence) {
-  if (evidence.job.ranks.size() == 1) return declined(kOneRank);
+  if (evidence.job.ranks.size() == 1) return declined(why_alone(evidence));
   std::vector<std::pair<const FittedStep*, double>> shared;
   for (const FittedStep& step : evidence.steps) {
     std::set<uint32_t> all;

@@ -238,7 +238,8 @@ void note_unseen(Evidence& evidence, const Term& term) {
     if (applies) evidence.unseen.emplace_back(text);
   };
   add_if(is_unsplit, "a fault of accumulation, since each window had one micro-batch");
-  add_if(evidence.job.ranks.size() == 1, "a fault across ranks, since there was one");
+  add_if(evidence.job.ranks.size() == 1, evidence.parts.is_split() ? "a fault across replicas, since there was one"
+                                                                   : "a fault across ranks, since there was one");
   add_if(term.steps.front().shares.size() > 1 && never(is_uneven),
          "a mean of means, since all micro-batches had as many targets");
   add_if(!is_unsplit && never([&](const TermStep& step) { return step.length() != term.steps.front().length(); }),
@@ -247,8 +248,24 @@ void note_unseen(Evidence& evidence, const Term& term) {
   add_if(!is_the_loss(term.steps), "a fault in the terms of the loss that are no cross-entropy");
 }
 
+// Each tensor rank has the whole loss. Whether their gradients then add up lies in the script's collectives.
+bool may_add_up(const Evidence& evidence, const Term& term) {
+  const int ranks = evidence.parts.tensor_ranks();
+  return ranks > 1 && all_shares(term.steps, [](const Share& share) { return !share.loss.is_vocabulary_split; }) &&
+         std::ranges::all_of(term.steps, [&](const TermStep& step) {
+           return std::ranges::all_of(step.shares, [&](const Share& share) {
+             return share.count == 0 || std::abs((share.weight() * step.count() * ranks) - 1) <= 2 * step.tolerance;
+           });
+         });
+}
+
 Result verdict_on(Evidence& evidence, const std::vector<Term>& terms) {
   const Term& main = terms.front();
+  if (!main.ruling.faults.empty() && may_add_up(evidence, main)) {
+    evidence.main_term.clear();
+    return declined(
+        "each tensor rank's loss is divided by their number, which is right only if their gradients add up");
+  }
   if (!main.ruling.faults.empty()) {
     // A term that was left undivided outweighs the one that was divided.
     const auto is_whole = [](const Term& term) {

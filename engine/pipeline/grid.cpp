@@ -1,7 +1,6 @@
 #include "isoloss/engine/pipeline/grid.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
@@ -10,6 +9,7 @@
 #include <utility>
 
 #include "isoloss/engine/comm/in_process.h"
+#include "isoloss/engine/replicas.h"
 #include "isoloss/kernels/torch/pack.h"
 
 namespace isoloss::engine::pipeline {
@@ -19,14 +19,6 @@ constexpr int kTag = 0;  // messages are told apart by their order alone, as on 
 
 at::Tensor size_message(int64_t size, at::Device device) {
   return at::full({1}, size, at::device(device).dtype(at::kLong));
-}
-
-std::vector<at::Tensor> all_gather(c10d::ProcessGroup& group, const at::Tensor& tensor) {
-  std::vector<at::Tensor> inputs{tensor};
-  std::vector<std::vector<at::Tensor>> outputs(1);
-  for (int rank = 0; rank < group.getSize(); ++rank) outputs[0].push_back(at::empty_like(tensor));
-  group.allgather(outputs, inputs)->wait();
-  return outputs[0];
 }
 
 }  // namespace
@@ -51,9 +43,10 @@ std::vector<std::string> gather_texts(c10d::ProcessGroup& group, const std::stri
 }
 
 Grid::Grid(c10::intrusive_ptr<c10d::ProcessGroup> stages, c10::intrusive_ptr<c10d::ProcessGroup> replicas,
-           at::Device device, const std::string& stage_name)
+           c10::intrusive_ptr<c10d::ProcessGroup> tensor, at::Device device, const std::string& stage_name)
     : stages_(stages ? std::move(stages) : one_rank_group()),
       replicas_(replicas ? std::move(replicas) : one_rank_group()),
+      tensor_(tensor ? std::move(tensor) : one_rank_group()),
       device_(device),
       label_(c10::str("stage ", stage(), stage_name.empty() ? "" : " ('" + stage_name + "')")) {}
 
@@ -77,7 +70,7 @@ void Grid::attempt(const std::string& context, const std::function<void()>& work
 void Grid::raise_together(const char* op) {
   stopped_ = false;
   std::string failure = std::exchange(failure_, {});
-  for (c10d::ProcessGroup* group : {stages_.get(), replicas_.get()}) {
+  for (c10d::ProcessGroup* group : {stages_.get(), replicas_.get(), tensor_.get()}) {
     const std::vector<std::string> all = gather_texts(*group, failure, device_);
     const auto first = std::ranges::find_if_not(all, &std::string::empty);
     if (first != all.end()) failure = *first;

@@ -21,7 +21,7 @@ std::vector<std::string> gather_texts(c10d::ProcessGroup& group, const std::stri
 class Grid {
  public:
   Grid(c10::intrusive_ptr<c10d::ProcessGroup> stages, c10::intrusive_ptr<c10d::ProcessGroup> replicas,
-       at::Device device, const std::string& stage_name);
+       c10::intrusive_ptr<c10d::ProcessGroup> tensor, at::Device device, const std::string& stage_name);
 
   c10d::ProcessGroup& stages() const { return *stages_; }
   c10d::ProcessGroup& replicas() const { return *replicas_; }
@@ -54,6 +54,7 @@ class Grid {
  private:
   c10::intrusive_ptr<c10d::ProcessGroup> stages_;
   c10::intrusive_ptr<c10d::ProcessGroup> replicas_;
+  c10::intrusive_ptr<c10d::ProcessGroup> tensor_;
   at::Device device_;
   std::string label_;
   bool stopped_ = false;  // by this rank's failure or another's

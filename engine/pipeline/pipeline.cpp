@@ -1,14 +1,15 @@
 #include "isoloss/engine/pipeline/pipeline.h"
 
 #include <ATen/ops/full.h>
-#include <ATen/ops/full_like.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <tuple>
 #include <utility>
 
 #include "isoloss/engine/checkpoint.h"
+#include "isoloss/engine/comm/product_group.h"
 #include "isoloss/engine/pipeline/executor.h"
 #include "isoloss/engine/pipeline/grid.h"
 #include "isoloss/engine/pipeline/plan.h"
@@ -23,7 +24,8 @@ using pipeline::Grid;
 Grid grid_of(const torch::optim::Optimizer& optimizer, const PipelineOptions& options, const std::string& stage_name) {
   const std::vector<at::Tensor> parameters = parameters_of(optimizer);
   const at::Device device = options.device.value_or(parameters.empty() ? at::Device(at::kCPU) : parameters[0].device());
-  return {options.stages, options.replicas, device, stage_name};
+  return {options.stages, product_group(options.replicas, options.axes.context), options.axes.tensor, device,
+          stage_name};
 }
 
 Stage own_stage(const std::vector<Stage>& stages, Grid grid) {
@@ -55,6 +57,12 @@ void check_same_options(Grid& grid, const PipelineOptions& options) {
   });
 }
 
+bool has_threads_as_peers(const Axes& axes) {
+  return std::ranges::any_of(std::array{axes.tensor, axes.context}, [](const GroupHandle& group) {
+    return group && group->getSize() > 1 && group->getBackendName() == "in-process";
+  });
+}
+
 // The last stage's, on every stage.
 StepLoss from_last_stage(const Grid& grid, const StepLoss& total) {
   std::vector<std::tuple<std::string, double, int64_t>> terms;
@@ -76,6 +84,7 @@ struct Pipeline::State {
   Objective objective;
   PipelineOptions options;
   std::unique_ptr<Updater> updater;
+  std::optional<TensorPeers> peers;
   pipeline::Wiring wiring;
   std::vector<pipeline::Tie> ties;
   int64_t peak_live = 0;
@@ -91,7 +100,7 @@ void Pipeline::State::backward_from_loss(Shares& shares, const Values& values) c
   const Losses losses = objective.losses(arguments);
   const at::Tensor share = shares.next("loss", losses);
   shares.check_attached("loss", losses);
-  if (share.requires_grad()) share.backward(at::full_like(share, updater->scaler().scale()));
+  backward_share(share, losses, updater->scaler().scale(), options.axes);
   shares.advance(losses);
 }
 
@@ -100,17 +109,18 @@ double Pipeline::State::finish_gradients() {
   std::vector<at::Tensor> owned = updater->weights().masters();
   // Stages round their averages differently, so tied copies stay equal only if they are added up afterwards.
   average_gradients(grid.replicas(), owned, options.bucket_bytes);
+  peers->complete_gradients();
   add_tied_gradients(grid, ties);
 
-  double squares = 0;
   grid.together("step", [&] {
     for (const pipeline::Tie& tie : ties) {
       if (tie.holders[0] == grid.stage()) continue;
       std::erase_if(owned, [&](const at::Tensor& master) { return master.is_same(tie.master); });
       unscale_gradients({tie.master}, updater->scaler().scale());
     }
-    squares = unscale_gradients(owned, updater->scaler().scale());
   });
+  double squares = 0;
+  grid.together("step", [&] { squares = peers->unscale(owned, updater->scaler().scale()); });
   const at::Tensor sum =
       all_reduce(grid.stages(), at::full({1}, squares, at::device(grid.device()).dtype(at::kDouble)));
   return std::sqrt(max_over_ranks(grid.replicas(), sum.item<double>(), grid.device()));
@@ -129,6 +139,9 @@ Pipeline::Pipeline(torch::optim::Optimizer& optimizer, Stage stage, Objective ob
     TORCH_CHECK_VALUE(s.stage.forward, "a stage must have a `forward`, but ", grid.label(), " has none");
     TORCH_CHECK_VALUE(!grid.is_last() || s.objective.losses, "the last stage must have a loss function, but ",
                       grid.label(), " has none");
+    TORCH_CHECK_VALUE(!s.stage.checkpoint || !has_threads_as_peers(s.options.axes), grid.label(),
+                      " cannot recompute while its tensor or context ranks are threads, which share the random "
+                      "generators; give them processes, or switch `checkpoint` off");
     s.updater = std::make_unique<Updater>(optimizer, s.options.scaler, s.options.max_grad_norm, s.options.schedule);
   });
 
@@ -139,6 +152,7 @@ Pipeline::Pipeline(torch::optim::Optimizer& optimizer, Stage stage, Objective ob
   });
   copy_from_owners(grid, s.ties);
   grid.together("Pipeline", [&] { weights.copy_to_parameters(); });
+  grid.together("Pipeline", [&] { s.peers.emplace(s.options.axes, weights, grid.device(), s.options.bucket_bytes); });
 }
 
 Pipeline::Pipeline(torch::optim::Optimizer& optimizer, const std::vector<Stage>& stages, Objective objective,
@@ -165,6 +179,7 @@ StepResult Pipeline::step(const std::vector<Values>& micro_batches, const std::o
   const std::vector<pipeline::Supply> supplies = grid.gather(supply);
   std::optional<pipeline::Plan> plan;
   grid.together("step", [&] { plan = plan_step(s.wiring, supplies, s.options.unbatched); });
+  grid.together("step", [&] { s.peers->check_same(plan->window); });
 
   std::optional<Shares> shares;
   pipeline::StageWork work{.stage = s.stage, .after_backward = [&] { updater.weights().collect_gradients(); }};

@@ -28,6 +28,7 @@ struct PipelineOptions {
   // Inputs whose first dimension is not the batch, such as a [T, T] mask. Inputs without a dimension need no entry.
   std::set<std::string> unbatched;
   std::optional<at::Device> device;  // of messages; by default that of the first parameter, or the CPU without one
+  Axes axes;                         // of this stage
 };
 
 // Pipeline and data parallelism whose loss and update are those of the unsplit step.

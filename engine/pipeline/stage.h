@@ -19,7 +19,7 @@ struct Stage {
   std::string name;                 // appears in errors, and may be empty
   std::vector<std::string> reads;   // inputs, and values that any earlier stage writes
   std::vector<std::string> writes;  // names that no other stage writes and no input has
-  // Gets exactly `reads` and returns exactly `writes`. It must not communicate.
+  // Gets exactly `reads` and returns exactly `writes`. It communicates only along the groups of `Axes`.
   std::function<Values(const Values&)> forward;
   bool checkpoint = false;  // keep only what the stage reads, and run `forward` again for the backward pass
   // Parameters of this stage's optimizer that are one weight with those of the same name in other stages.

@@ -1,5 +1,6 @@
 isoloss_test(engine
-  engine_test.cpp update_test.cpp group_store_test.cpp in_process_test.cpp losses_test.cpp pipeline_test.cpp)
+  engine_test.cpp update_test.cpp group_store_test.cpp in_process_test.cpp losses_test.cpp parallel_test.cpp
+  pipeline_test.cpp)
 isoloss_use_torch(engine_test PRIVATE)
 target_link_libraries(engine_test PRIVATE isoloss::engine isoloss::reference)
 set_tests_properties(engine PROPERTIES WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})

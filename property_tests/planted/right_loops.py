@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from loop import EVERYTHING, Loop, over_ranks
 from pipe import PIPELINE, Pipe
 from registry import Registry
+from sharded import MESH, Sharded, Zigzag
 
 RIGHT = Registry()
 train = RIGHT.train
@@ -14,6 +15,8 @@ NARROW = {"dtypes": "bf16 fp16", "losses": EVERYTHING["losses"]}
 
 RIGHT.add("manual-all-reduce", **EVERYTHING)(Loop)
 RIGHT.add("pipeline", **PIPELINE)(Pipe)
+RIGHT.add("mesh", **MESH)(Sharded)
+RIGHT.add("zigzag", **MESH)(Zigzag)
 RIGHT.add("static-scale", dtypes="fp16", features="static-scale clipping momentum schedule resume")(Loop)
 
 

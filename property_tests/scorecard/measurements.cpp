@@ -155,7 +155,7 @@ void score(const std::vector<Result>& results, uint64_t seed, Alarms& alarms) {
 
 Detection measure_detection(const Plan& plan) {
   Detection detection;
-  for (const char* file : {"faults.py", "pipeline_faults.py"}) detect_in(file, plan, detection);
+  for (const char* file : {"faults.py", "pipeline_faults.py", "mesh_faults.py"}) detect_in(file, plan, detection);
   return detection;
 }
 

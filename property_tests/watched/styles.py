@@ -6,6 +6,7 @@ import copy
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from split_loops import ByHand, DTensors, Stages
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from watched_loop import LENGTH, VOCAB, WIDTH, Loop, Model, mean_loss, over_ranks, targets, token_losses
@@ -13,8 +14,8 @@ from watched_loop import LENGTH, VOCAB, WIDTH, Loop, Model, mean_loss, over_rank
 STYLES = {}
 
 
-def style(name, rule="token-mean", places_log=True, **members):
-    STYLES[name] = type(name, (Loop,), members | {"rule": rule, "places_log": places_log})
+def style(name, rule="token-mean", places_log=True, base=Loop, **members):
+    STYLES[name] = type(name, (base,), members | {"rule": rule, "places_log": places_log})
 
 
 def picked(log_probs, labels):
@@ -305,3 +306,10 @@ style("own-op", share=own_op("logits"))
 style("own-linear-op", share=own_op("linear"))
 style("fused-function", share=reweighted(fused_mean))
 style("compiled", share=reweighted(compiled_mean))
+style("parts-dtensors", base=DTensors, limit=None)
+style("parts-dtensors-gathered", base=DTensors, gathers_logits=True, limit=None)
+style("parts-dtensors-fsdp2", base=DTensors, ranks=4, limit=None)
+style("parts-dtensors-clipped", base=DTensors, limit=0.05)
+style("parts-by-hand", base=ByHand, limit=0.05)
+style("parts-stages", base=Stages)
+style("parts-stages-replicas", base=Stages, ranks=4)

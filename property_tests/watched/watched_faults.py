@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from split_loops import ByHand, DTensors, Stages
 from styles import bf16_model, classified, compiled_mean, fused_mean, no_sync, plain_mean, sharded
 from torch import nn
 from watched_loop import Loop, Model, mean_loss, over_ranks, targets
@@ -9,9 +10,9 @@ from watched_loop import Loop, Model, mean_loss, over_ranks, targets
 FAULTS = {}
 
 
-def planted(caught_by, fault, variant="", **members):
+def planted(caught_by, fault, variant="", base=Loop, **members):
     name = f"{fault.replace(' ', '+')}-{variant}".rstrip("-")
-    FAULTS[name] = type(name, (Loop,), members | {"caught_by": f"watch/{caught_by}", "faults": set(fault.split())})
+    FAULTS[name] = type(name, (base,), members | {"caught_by": f"watch/{caught_by}", "faults": set(fault.split())})
 
 
 def averaged(mean, divisor=None):
@@ -230,3 +231,9 @@ planted(
     "logged-loss", "loss-carries-amp-scale", loss_scale=1024, logged=lambda self, shares: self.scaler.scale(sum(shares))
 )
 planted("logged-loss", "mean-of-means", "logged", logged=lambda self, shares: sum(means(self, shares)) / 3)
+planted("token-weights", "mean-of-means", "parts-dtensors", DTensors, limit=None, share=lambda self, *batch: plain_mean(self, *batch) / 3)
+planted("token-weights", "mean-of-means", "parts-by-hand", ByHand, limit=0.05, divisor=lambda self, labels: 3 * targets(labels))
+planted("token-weights", "divided-twice", "parts-stages", Stages, scales_gradients=True)
+planted("parts-agree", "replicated-gradient-partial", "parts", ByHand, complete=lambda self, gradient: None)
+planted("parts-agree", "norm-partial", "parts-stages", Stages, clip=Loop.clip)
+planted("samples-differ", "samples-repeated", "parts", DTensors, ranks=4, limit=None, data_seed=lambda self: self.seed)

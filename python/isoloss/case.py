@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from isoloss import outputs, own, weights
 from isoloss.declaration import Declaration
 from isoloss.errors import SetupError, Unsupported
+from isoloss.mesh import Mesh
 from isoloss.model import CaseModel, Config
 from isoloss.models import prepared
 from isoloss.objectives import means as right_means
@@ -94,8 +95,11 @@ class Case:
         }
 
         plan = self._case["pipeline"] or _ONE_STAGE | {"schedule": declaration.schedules[0]}
-        replicas = len(self._steps[0])
-        self.pipeline = Pipeline(rank, replicas, **plan, _count_forward=self._count_forward)
+        context, tensor = self._case.get("context", 1), self._case.get("tensor", 1)
+        self.mesh = Mesh(rank, (len(plan["cuts"]) + 1, len(self._steps[0]), context, tensor), self.device.type)
+        self.pipeline = Pipeline(self.mesh, **plan, _count_forward=self._count_forward)
+        self._length_unit: int = tensor * (2 * context if context > 1 else 1)
+        self._shapes: dict[str, torch.Size] = {}
 
     def model(self) -> nn.Module:
         """A new model with the case's initial weights."""
@@ -115,6 +119,7 @@ class Case:
         else:
             model = CaseModel(config)
         weights.load(model, self._request["weights"])
+        self._shapes = {name: each.shape for name, each in model.named_parameters()}
         if self._watches_outputs:
             model.register_forward_hook(lambda _module, _inputs, output: self._note_output("returned", output))
         return model.to(self.device)
@@ -166,6 +171,7 @@ class Case:
                 batch[key] = torch.stack(rows).to(self.device)
                 continue
             width = self._widths.get(key) or max(map(len, rows))
+            width += -width % self._length_unit
             padded = torch.stack(
                 [F.pad(row, (0, width - len(row)), value=-100 if key == "labels" else 0) for row in rows]
             )
@@ -214,7 +220,7 @@ class Case:
     def report(
         self,
         loss: float | Tensor | None,
-        model: nn.Module,
+        model: nn.Module | Mapping[str, Tensor],
         *,
         terms: Mapping[str, float | Tensor] | None = None,
         scale: float | Tensor | None = None,
@@ -224,8 +230,11 @@ class Case:
         self._values["scale"] = [_number(scale)]
         values = {name: [each for each in numbers if each is not None] for name, numbers in self._values.items()}
         sample_size = self._own_model.sample_size if self._own_model else None
-        held = weights.read(model, sample_size, with_added=self.is_own_reference)
-        gradient = weights.by_name(model, self._gradient, sample_size)
+        tensors = weights.read(model, with_added=self.is_own_reference)
+        if self.mesh.size("tensor") > 1:
+            tensors = self.mesh._whole(dict(tensors), self._shapes).items()
+        held = {name: weights.encode(each, sample_size) for name, each in tensors}
+        gradient = weights.by_name(model, self._gradient, sample_size) if isinstance(model, nn.Module) else {}
         step = {"loss": _number(loss), "gradient": gradient, "weights": held, "values": values, "texts": self._texts}
         self._reported.append(step)
         self._values, self._texts, self._gradient = {}, {}, {}

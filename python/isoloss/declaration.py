@@ -51,6 +51,9 @@ class Declaration:
     equal_counts: bool = False
     empty_step: bool = False
     stages: int | None = None
+    chunks: int = 1
+    tensor: int | None = None
+    context: int | None = None
     schedules: tuple[str, ...] = ("gpipe",)
     cases: int | None = None
     dtypes: tuple[str, ...] = ("fp32",)
@@ -81,7 +84,7 @@ class Declaration:
             raise ValueError("isoloss.subject: dtypes, losses and schedules must not be empty")
         if {"static-scale", "dynamic-scale"} & set(self.features) and "fp16" not in self.dtypes:
             raise ValueError("isoloss.subject: static-scale and dynamic-scale need fp16 among the dtypes")
-        for name in ("max_world", "stages", "cases"):
+        for name in ("max_world", "stages", "chunks", "tensor", "context", "cases"):
             number = getattr(self, name)
             if number is not None and not (type(number) is int and number >= 1):
                 raise ValueError(f"isoloss.subject: {name} must be a whole number from 1, but is {number!r}")

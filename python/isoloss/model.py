@@ -1,6 +1,7 @@
 """The case model in plain PyTorch: a tiny Llama with the parameter names of `LlamaForCausalLM`."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,27 +29,42 @@ class Config:
     returns: str = "logits"
 
 
+@dataclasses.dataclass(frozen=True)
+class Slice:
+    """The positions that a context rank holds, and what joins the ranks' values for them along a dimension."""
+
+    positions: Tensor
+    join: Callable[[Tensor, int], Tensor]
+
+
 class Attention(nn.Module):
+    """It has as many heads as its projections give, so a tensor rank may hold only some."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.heads = config.heads
+        self.head_size = config.hidden_size // config.heads
+        self.slice: Slice | None = None
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
             nn.Linear(config.hidden_size, config.hidden_size, bias=False) for _ in range(4)
         )
 
     def forward(self, hidden: Tensor, attention_mask: Tensor) -> Tensor:
         query, key, value = (
-            projection(hidden).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            projection(hidden).unflatten(-1, (-1, self.head_size)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
         length, half = query.shape[2], query.shape[3] // 2
-        position = torch.arange(length, device=hidden.device)[:, None]
+        position = (self.slice.positions if self.slice else torch.arange(length, device=hidden.device))[:, None]
         angle = (position / 10000 ** (torch.arange(half, device=hidden.device) / half)).repeat(1, 2)
         cos, sin = angle.cos().to(query.dtype), angle.sin().to(query.dtype)
         query, key = (x * cos + torch.cat((-x[..., half:], x[..., :half]), -1) * sin for x in (query, key))
+        if self.slice:
+            key, value = self.slice.join(torch.stack((key, value)), 3)
+            attention_mask = self.slice.join(attention_mask.int(), 1)
 
         # A position always sees itself, which keeps padded rows finite.
-        visible = (attention_mask.bool()[:, None, None, :] & (position > position.T)) | (position == position.T)
+        other = torch.arange(key.shape[2], device=hidden.device)
+        visible = (attention_mask.bool()[:, None, None, :] & (position > other)) | (position == other)
         mixed = F.scaled_dot_product_attention(query, key, value, visible)
         output: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
         return output

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from isoloss.mesh import Mesh
 from isoloss.model import Backbone, CaseModel
 
 
@@ -100,8 +101,7 @@ class Stage(nn.Module):
 class Pipeline:
     """How a case is spread over stages. docs/your-loop.md describes each member."""
 
-    rank: int
-    replicas: int
+    _mesh: Mesh
     cuts: list[int]
     schedule: str
     cargo: str | None
@@ -117,14 +117,18 @@ class Pipeline:
 
     @property
     def stage(self) -> int:
-        return self.rank // self.replicas
+        return self._mesh.index("stage")
 
     @property
     def replica(self) -> int:
-        return self.rank % self.replicas
+        return self._mesh.index("replica")
+
+    @property
+    def replicas(self) -> int:
+        return self._mesh.size("replica")
 
     def rank_of(self, stage: int, replica: int | None = None) -> int:
-        return stage * self.replicas + (self.replica if replica is None else replica)
+        return self._mesh.rank_of(stage=stage, replica=self.replica if replica is None else replica)
 
     def split(self, model: nn.Module, relay: tuple[str, ...] = ()) -> list[Stage]:
         """All stages of `model`, which share its parameters.
@@ -134,6 +138,12 @@ class Pipeline:
         """
         assert isinstance(model, CaseModel)
         return [self.renamed(Stage)(model, self, index, relay) for index in range(self.stages)]
+
+    def chunked(self, model: nn.Module, chunks: int) -> "Pipeline":
+        """The same with `chunks` times as many stages, which share the layers evenly, for an interleaved schedule."""
+        assert isinstance(model, CaseModel)
+        count, layers = chunks * self.stages, model.case_config.layers
+        return dataclasses.replace(self, cuts=[index * layers // count for index in range(1, count)])
 
     def renamed(self, base: type[Any]) -> type[Any]:
         """`base`, or a subclass that differs from it in nothing but the case's class name."""

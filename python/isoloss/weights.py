@@ -1,6 +1,6 @@
 """Puts a case's weights into a model, and reads them back however the model has been wrapped or sharded since."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -64,15 +64,18 @@ def _added_to(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     return ((f"added.{index}.{name.rpartition('.')[2]}", each) for index, (name, each) in enumerate(added))
 
 
-def read(model: nn.Module, sample_size: int | None = None, with_added: bool = False) -> dict[str, bytes]:
-    """Gathers sharded parameters, so every rank must call it."""
-    if not isinstance(model, nn.Module):
-        raise SetupError(f"case.report: the model must be an nn.Module, but is a {type(model).__name__}")
-    weights: dict[str, bytes] = {}
-    with torch.no_grad():
-        for name, parameter in (*_held_by(model), *(_added_to(model) if with_added else ())):
-            if name not in weights:
-                weights[name] = encode(shards.whole(parameter), sample_size)
-    if not weights:
+def read(model: nn.Module | Mapping[str, Tensor], with_added: bool = False) -> Iterable[tuple[str, Tensor]]:
+    """One whole weight after the other. It gathers sharded ones, so every rank must go through all of them."""
+    if isinstance(model, nn.Module):
+        named = [*_held_by(model), *(_added_to(model) if with_added else ())]
+    elif isinstance(model, Mapping) and all(isinstance(each, Tensor) for each in model.values()):
+        named = list(model.items())
+    else:
+        kind = type(model).__name__
+        raise SetupError(f"case.report: the model must be an nn.Module or a dict of its weights, but is a {kind}")
+    if not named:
         raise SetupError("case.report: the model must be the one from case.model(), wrapped or sharded as you like")
-    return weights
+    first: dict[str, Tensor] = {}
+    for name, parameter in named:
+        first.setdefault(name, parameter)
+    return ((name, torch.no_grad()(shards.whole)(parameter)) for name, parameter in first.items())

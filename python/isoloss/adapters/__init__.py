@@ -10,6 +10,7 @@ class Adapter:
     packages: tuple[str, ...] = ()  # besides torch
     # A user's subclass of a class named here may be given as the subject. It becomes the option that is named with it.
     subclasses: tuple[tuple[str, str], ...] = ()
+    is_apart: bool = False  # it clashes with the other frameworks, and scripts/make-env has an environment for it
 
 
 def _of_trl(module: str, trainer: str) -> Adapter:
@@ -20,6 +21,7 @@ ADAPTERS = {
     "engine": Adapter("engine", "isoloss's own reference engine"),
     "ddp": Adapter("ddp", "PyTorch DistributedDataParallel"),
     "fsdp2": Adapter("fsdp2", "PyTorch fully_shard"),
+    "torch-tp": Adapter("torch_tp", "PyTorch tensor and sequence parallelism"),
     "hf-trainer": Adapter(
         "hf_trainer", "Hugging Face Trainer", ("transformers", "accelerate"), (("Trainer", "trainer"),)
     ),
@@ -39,4 +41,7 @@ ADAPTERS = {
     ),
     "torch-pipelining": Adapter("torch_pipelining", "PyTorch pipelining, manual and traced"),
     "deepspeed-pipeline": Adapter("deepspeed_pipeline", "DeepSpeed pipeline parallelism", ("deepspeed",)),
+    "megatron": Adapter("megatron_core", "megatron-core's GPTModel", ("megatron",), is_apart=True),
+    "torchtitan": Adapter("titan_trainer", "torchtitan's Trainer", ("torchtitan",), is_apart=True),
+    "verl": Adapter("verl_fsdp", "verl's FSDP engine", ("verl", "transformers"), is_apart=True),
 }

@@ -1,6 +1,7 @@
 """fully_shard, in the loop of the DDP adapter: losses summed and divided by the step's count over all ranks."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 import isoloss
@@ -18,9 +19,17 @@ from isoloss.adapters.ddp import parts_for, step
 REDUCES_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
 
+@functools.cache
+def mesh_for(device_type: str, ranks: int, is_hybrid: bool) -> DeviceMesh:
+    if not is_hybrid:
+        return init_device_mesh(device_type, (ranks,))
+    copies = 2 if ranks % 2 == 0 else ranks
+    return init_device_mesh(device_type, (copies, ranks // copies), mesh_dim_names=("replicate", "shard"))
+
+
 def build_sharded(case: isoloss.Case) -> dict[str, Any]:
     model: Any = case.model()
-    mesh = init_device_mesh(case.device.type, (case.world_size,))
+    mesh = mesh_for(case.device.type, case.world_size, case.variant == "hsdp")
     policy = MixedPrecisionPolicy(param_dtype=case.dtype, reduce_dtype=torch.float32)
     layers = [layer for each in model.modules() if isinstance(each, nn.ModuleList) for layer in each]
     # From the inside out. A container has no forward to gather its parameters in.
@@ -64,6 +73,7 @@ def restore(case: isoloss.Case, model: Any, optimizer: Any, scaler: Any, schedul
     },
     cases=3,
 )
+@isoloss.subject(variant="hsdp", features="clipping", focus="world/any-split-* world/replicas-agree scaling/clip*", cases=3)
 def train(case: isoloss.Case) -> None:
     parts = build_sharded(case)
     for done, window in enumerate(case.windows(), start=1):

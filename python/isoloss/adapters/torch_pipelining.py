@@ -1,6 +1,7 @@
 """torch.distributed.pipelining, with stages cut by hand or by its tracer.
 
-Losses are summed, and the gradient is divided once by the step's count over all replicas.
+Losses are summed, and the gradient is divided once by the step's count over all replicas. Only the variant
+`scale-grads` leaves the division to the schedule, as it is by default.
 """
 
 from typing import Any
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 import isoloss
+from isoloss.adapters import torch_schedules
+from isoloss.objectives.means import causal_lm_loss
 
 LACKS = {
     "tied-stages": "torch pipelining does not sum a weight's gradients across stages",
@@ -58,28 +61,31 @@ class Whole(nn.Module):
         return values["logits"] if labels is None else summed_loss(values["logits"], labels)
 
 
-def build_stage(case: isoloss.Case, stages: list[Any], group: Any) -> Any:
-    pipeline = case.pipeline
-    if case.variant == "manual":
-        module = pipeline.renamed(Manual)(stages[pipeline.stage])
-        return pipelining.PipelineStage(module, pipeline.stage, pipeline.stages, case.device, group=group)
+def build_stage(case: isoloss.Case, stages: list[Any], index: int) -> Any:
+    pipeline, group = case.pipeline, case.mesh.group("stage")
+    if case.variant != "traced":
+        module = pipeline.renamed(Manual)(stages[index])
+        return pipelining.PipelineStage(module, index, len(stages), case.device, group=group)
     example = case.windows()[0][0]
     keywords = {"attention_mask": example["attention_mask"]}
     if pipeline.labels_at != "usual":
         keywords["labels"] = example["labels"]
     whole = pipeline.renamed(Whole)(stages, prepares_mask=pipeline.mask_at == "usual")
-    return pipelining.pipeline(whole, (example["input_ids"],), keywords).build_stage(pipeline.stage, case.device, group)
+    return pipelining.pipeline(whole, (example["input_ids"],), keywords).build_stage(index, case.device, group)
 
 
-def build_schedule(case: isoloss.Case, stage: Any, micro_batches: int) -> Any:
+def build_schedule(case: isoloss.Case, own: list[Any], micro_batches: int) -> Any:
+    if case.variant in torch_schedules.SCHEDULES:
+        return torch_schedules.schedule_class(case)(own, micro_batches, summed_loss, scale_grads=False)
+    kind = pipelining.ScheduleGPipe if case.pipeline.schedule == "gpipe" else pipelining.Schedule1F1B
+    if case.variant == "scale-grads":
+        return kind(own[0], micro_batches, causal_lm_loss)
     loss_fn = summed_loss if case.pipeline.labels_at == "usual" else lambda loss, _target: loss
-    if case.pipeline.schedule == "gpipe":
-        return pipelining.ScheduleGPipe(stage, micro_batches, loss_fn, scale_grads=False)
-    return pipelining.Schedule1F1B(stage, micro_batches, loss_fn, scale_grads=False)
+    return kind(own[0], micro_batches, loss_fn, scale_grads=False)
 
 
-def run(case: isoloss.Case, schedule: Any, window: list[dict[str, Tensor]]) -> list[Tensor]:
-    """Forward and backward over a window. The last stage gets the micro-batches' losses."""
+def run(case: isoloss.Case, schedule: Any, own: list[Any], window: list[dict[str, Tensor]]) -> list[Tensor]:
+    """Forward and backward over some micro-batches. The last stage gets their losses."""
     pipeline = case.pipeline
     given = case.supplied({name: torch.cat([batch[name] for batch in window]) for name in window[0]})
     inputs = (given.pop("input_ids"),) if pipeline.stage == 0 else ()
@@ -88,43 +94,69 @@ def run(case: isoloss.Case, schedule: Any, window: list[dict[str, Tensor]]) -> l
     # A schedule wants a target even if the model computes the loss.
     target = given.pop("labels") if pipeline.labels_at == "usual" else torch.zeros(len(window))
     losses: list[Tensor] = []
-    if pipeline.stage == pipeline.stages - 1:
+    if own[-1].is_last:
         schedule.step(*inputs, target=target, losses=losses, return_outputs=False, **given)
     else:
         schedule.step(*inputs, **given)
     return losses
 
 
-@isoloss.subject(variant="manual", stages=4, schedules="gpipe 1f1b", uniform_shapes=True, lacks=LACKS, cases=2)
-# Every rank spends most of a second tracing each case.
-@isoloss.subject(
-    variant="traced", stages=3, max_world=3, schedules="gpipe 1f1b", uniform_shapes=True, lacks=LACKS, cases=1
-)
+def calls_of(case: isoloss.Case, window: list[dict[str, Tensor]]) -> list[list[dict[str, Tensor]]]:
+    """Two variants give a window to the schedule in equal parts, as many as they can."""
+    if case.variant not in ("several-calls", "scale-grads"):
+        return [window]
+    size = next((each for each in range(2, len(window)) if len(window) % each == 0), len(window))
+    return [window[start : start + size] for start in range(0, len(window), size)]
+
+
 def train(case: isoloss.Case) -> None:
-    pipeline = case.pipeline
-    if pipeline.schedule == "1f1b" and min(map(len, case.windows())) < pipeline.stages:
+    pipeline, replicas, model = case.pipeline, case.mesh.group("replica"), case.model()
+    indices: tuple[int, ...] = (pipeline.stage,)
+    if case.variant in torch_schedules.SCHEDULES:
+        pipeline, indices = pipeline.chunked(model, 2), torch_schedules.own_stages(case)
+    elif pipeline.schedule == "1f1b" and min(map(len, case.windows())) < pipeline.stages:
         raise isoloss.Unsupported("Schedule1F1B needs at least as many micro-batches as stages")
-    mesh = dist.device_mesh.init_device_mesh(case.device.type, (pipeline.stages, pipeline.replicas))
-    stages = pipeline.split(case.model(), relay=("embedded",) if case.variant == "manual" else ())
+    stages = pipeline.split(model, relay=() if case.variant == "traced" else ("embedded",))
     micro_batches = 0
     for window in case.windows():
-        if len(window) != micro_batches:
-            micro_batches = len(window)
-            stage = build_stage(case, stages, mesh.get_group(0))
-            schedule = build_schedule(case, stage, micro_batches)
-            optimizer = torch.optim.SGD(stage.submod.parameters(), lr=case.lr)
-        losses = run(case, schedule, window)
+        calls = calls_of(case, window)
+        if len(calls[0]) != micro_batches:
+            micro_batches = len(calls[0])
+            own = [build_stage(case, stages, index) for index in indices]
+            schedule = build_schedule(case, own, micro_batches)
+            parameters = list(nn.ModuleList(each.submod for each in own).parameters())
+        losses = [loss for each in calls for loss in run(case, schedule, own, each)]
         count = torch.stack([case.counts(batch)["loss"] for batch in window]).sum()
-        dist.all_reduce(count, group=mesh.get_group(1))
-        count.clamp_(min=1)
-        for parameter in stage.submod.parameters():
-            if parameter.grad is not None:
-                dist.all_reduce(parameter.grad, group=mesh.get_group(1))
-                parameter.grad /= count
-        optimizer.step()
-        optimizer.zero_grad()
+        dist.all_reduce(count, group=replicas)
+        divisor = max(1, int(count))
         loss = None
         if losses:
-            loss = torch.stack(losses).detach().sum() / count
-            dist.all_reduce(loss, group=mesh.get_group(1))
-        case.report(loss, stages[pipeline.stage])
+            loss = torch.stack(losses).detach().sum()
+            dist.all_reduce(loss, group=replicas)
+            loss /= len(window) * replicas.size() if case.variant == "scale-grads" else divisor
+        if case.variant == "scale-grads":  # Each call gives the mean over its own micro-batches.
+            divisor = len(calls) * replicas.size()
+        for parameter in parameters:
+            if parameter.grad is not None:
+                dist.all_reduce(parameter.grad, group=replicas)
+                parameter.grad /= divisor
+        optimizer = torch.optim.SGD(parameters, lr=case.lr)
+        optimizer.step()
+        optimizer.zero_grad()
+        case.report(loss, nn.ModuleList(stages[index] for index in indices))
+
+
+ON_SPLITS: dict[str, Any] = {"stages": 4, "chunks": 2, "focus": "pipeline/split-* pipeline/ends", "cases": 2}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "manual": {"stages": 4, "schedules": "gpipe 1f1b", "cases": 2},
+    # Every rank spends most of a second tracing each case.
+    "traced": {"stages": 3, "max_world": 3, "schedules": "gpipe 1f1b", "cases": 1},
+    **dict.fromkeys((*torch_schedules.SCHEDULES, "several-calls"), ON_SPLITS),
+    "scale-grads": ON_SPLITS
+    | {
+        "reduction": "batch-mean",
+        "fixes": {"divided-twice": "With several calls of step for one update, give the schedule scale_grads=False."},
+    },
+}
+for variant, declared in reversed(VARIANTS.items()):
+    isoloss.subject(variant=variant, uniform_shapes=True, lacks=LACKS, **declared)(train)

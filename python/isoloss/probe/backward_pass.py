@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import graph, token_losses
+from . import graph, split_losses, token_losses
 from .guard import guarded
-from .sketches import sketch
+from .sketches import local, sketch, split
 from .token_losses import HALVES, Tokens
-from .trace_file import number
+from .trace_file import IS_VARIED, number
 
 BOUNDARY = "isoloss"  # the key under which a node's metadata holds its reading
 _NEAR_NODES = 32
@@ -35,6 +35,9 @@ class BackwardPass:
         self._summary: dict[str, Any] | None = None
 
     def _add_sketch(self, key: int, gradient: Tensor | None) -> None:
+        if gradient is not None and self.leaves[key] in split:
+            gradient = local(gradient)
+            gradient = gradient.wait() if hasattr(gradient, "wait") else gradient  # type: ignore[union-attr]
         if type(gradient) is Tensor and gradient.layout == torch.strided and not gradient.is_complex():
             entries = sketch(gradient, self.entries)
             self.sketches[key] = self.sketches[key] + entries if key in self.sketches else entries
@@ -42,6 +45,9 @@ class BackwardPass:
     def watch_leaf(self, leaf: Tensor) -> None:
         if id(leaf) not in self.leaves and leaf.requires_grad:
             self.leaves[id(leaf)] = leaf
+            # Under `vary`, one split's shard cannot be compared with another's.
+            if hasattr(leaf, "placements") and not IS_VARIED:
+                split[leaf] = True
             self._handles.append(leaf.register_hook(guarded(functools.partial(self._add_sketch, id(leaf)))))
 
     def _hook(self, node: Any, hook: Any) -> None:
@@ -58,6 +64,8 @@ class BackwardPass:
                 self.watch_leaf(node.variable)
             elif kind == "LogSoftmaxBackward0":
                 self._hook(node, token_losses.at_log_softmax(node, may_be_soft, self.tokens.append))
+            elif kind.startswith("NllLoss"):
+                self._hook(node, split_losses.at_loss_parallel(node, self.tokens.append))
             elif kind == "LogsumexpBackward0":
                 log_sums[_source_of(node)] = node
             elif kind == "GatherBackward0":
@@ -65,6 +73,7 @@ class BackwardPass:
             elif not kind[-1].isdigit() and BOUNDARY in node.metadata:
                 self.boundaries.append(reading := node.metadata[BOUNDARY])
                 self._handles.append(node.register_prehook(guarded(reading.note_gradients)))
+                self._hook(node, getattr(reading, "note_leaving", None))
             elif handle := self.causality.look_at(node, guarded):
                 self._handles.append(handle)
             is_above_losses &= kind not in ("LogSoftmaxBackward0", "LogsumexpBackward0") and not self.boundaries

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import split_losses
 from .token_losses import HALVES, Tokens
 
 _CHUNK_VALUES = 1 << 20
@@ -71,6 +72,7 @@ class Boundary:
         self.pairings: list[_Pairing] = []
         self.results: dict[int, Tensor] = {}  # by their number among the node's outputs
         self.gradients: dict[int, Tensor] = {}
+        self.of_shard: tuple[Tokens, Tensor] | None = None
         floats = [each for each in tensors if each.is_floating_point()] if self.integers else []
         # The function may overwrite its logits, so they are read before it runs.
         activations = [each.detach() for each in floats if each.dim() > 1 and each.grad_fn is not None]
@@ -100,10 +102,18 @@ class Boundary:
     def note_gradients(self, gradients: Sequence[Tensor | None]) -> None:
         self.gradients = {n: each.detach().clone() for n in self.results if (each := gradients[n]) is not None}
 
+    def note_leaving(self, leaving: Sequence[Tensor | None], _: object) -> None:
+        """Only with ranks can a vocabulary be split, and only then is the logits' gradient worth a look."""
+        given = _tensors(leaving)
+        if len(given) == len(self.gradients) == len(self.integers) == 1 and torch.distributed.is_initialized():
+            ((n, weights),) = self.gradients.items()
+            if weights.numel() > 1:
+                self.of_shard = split_losses.of_function(self.results[n], weights, self.integers[0], given[0].detach())
+
     def tokens(self) -> list[Tokens]:
         """Called when the step has ended."""
         readings = (self._read(self.results[n], gradient) for n, gradient in self.gradients.items() if gradient.any())
-        return [each for each in readings if each]
+        return [each for each in readings if each] or ([self.of_shard[0]] if self.of_shard and self.of_shard[1] else [])
 
     def _read(self, result: Tensor, gradient: Tensor) -> Tokens | None:
         matches = []
@@ -165,4 +175,4 @@ class OwnOp:
             is_mean, given = options.get("reduction", "mean") == "mean", options.get("normalizer")
             divisor = (float(weights.sum() if given is None else given) or 1) if is_mean else 1
             weights, losses = weights * self.gradient / divisor, counted * self.result * divisor / counted.sum()
-        return [Tokens(weights, labels, losses, self.classes, is_16_bit=False, from_start=True)]
+        return [Tokens(weights, labels, losses, self.classes, is_16_bit=False, from_start=True, split=options.get("split", ""))]

@@ -74,6 +74,7 @@ def _own_op(name: str, first: Tensor, *arguments: Any, **options: Any) -> Observ
         Process.recorder.handed_over = [*Process.recorder.handed_over[-63:], (result[1].data_ptr(), reading)]
     elif result.grad_fn is not None:
         more = {"reduction": "none", "sign": -1} if name == "token_log_probs" else {}
+        more |= {"split": "logits"} if name == "vocab_parallel_cross_entropy" else {}
         result.grad_fn.metadata[BOUNDARY] = OwnOp(classes, labels, options | more, result)
 
 
@@ -82,7 +83,7 @@ def _own_ops(module: Any) -> None:
         first = [options.pop(key) for key in ("logits", "hidden") if key in options]
         return _own_op(name, *first, *arguments, **options)
 
-    for name in ("cross_entropy", "cross_entropy_and_grad", "linear_cross_entropy", "token_log_probs"):
+    for name in ("cross_entropy", "cross_entropy_and_grad", "linear_cross_entropy", "token_log_probs", "vocab_parallel_cross_entropy"):
         observe(module, name, functools.partial(observer, name))
 
 

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from .backward_pass import BackwardPass
 from .guard import State, users_line
-from .sketches import size_of
+from .sketches import local, size_of
 from .trace_file import IS_VARIED, is_watched, number
 from .update import Update
 
@@ -98,7 +98,7 @@ class Recorder:
             current.glance(roots, self._label_share)
             current.watch_leaf(self._pilot[1])
         if len(roots) == 1 and roots[0].numel() == 1 and not any(each is not None for each in gradients):
-            current.total = roots[0].detach().clone() if is_whole else None
+            current.total = local(roots[0]).detach().clone() if is_whole else None
         current.scale = self.scale
         self.inputs.clear()
         self.causal_modules, self.handed_over = [], []

@@ -18,6 +18,8 @@ _PRIME_STRIDE = 2_654_435_761
 
 # By a parameter of FSDP2: the gathered one that stands for it in the autograd graph.
 gathered: Any = WeakIdKeyDictionary()
+# The DTensors among the graph's leaves, of which a tensor rank knows only its own part.
+split: Any = WeakIdKeyDictionary()
 # Of parameters and modules, where they are known.
 names: Any = WeakIdKeyDictionary()
 
@@ -32,8 +34,18 @@ def sketch(tensor: Tensor, entries: int) -> Tensor:
     return tensor.detach().take(_places(tensor.numel(), entries, tensor.device))
 
 
+def local(tensor: Any) -> Any:
+    """An operation on a DTensor itself might communicate."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _held_for(parameter: Any) -> Any:
+    leaf = gathered.get(parameter, parameter)
+    return local(leaf) if leaf in split else parameter
+
+
 def size_of(parameter: Any) -> int:
-    return int(getattr(parameter, "ds_numel", None) or parameter.numel())
+    return int(getattr(parameter, "ds_numel", None) or _held_for(parameter).numel())
 
 
 class Piece(NamedTuple):
@@ -58,15 +70,20 @@ def pieces_of(parameters: Sequence[Any]) -> Iterator[Piece]:
         gradient: Any = parameter.grad
         if gradient is None or gradient.is_sparse:
             continue
-        if not hasattr(gradient, "placements"):
-            yield Piece(parameter, gradient)
-        elif parameter in gathered and all(each.is_replicate() or each.is_shard(0) for each in gradient.placements):
-            mesh, start, rows = gradient.device_mesh, 0, len(parameter)
-            for axis, placement in enumerate(gradient.placements):
-                if placement.is_shard():
+        if not hasattr(gradient, "placements") or parameter in split:
+            yield Piece(parameter, local(gradient))
+        elif parameter in gathered:
+            # FSDP2's axes come before those of tensor parallelism, and cut the rows of what those have left.
+            leaf, held = gathered[parameter], _held_for(parameter)
+            placements = gradient.placements[: len(gradient.placements) - (len(leaf.placements) if leaf in split else 0)]
+            if (hasattr(leaf, "placements") and leaf not in split) or not all(each.is_replicate() or getattr(each, "dim", None) == 0 for each in placements):
+                continue
+            mesh, start, rows = gradient.device_mesh, 0, len(held)
+            for axis, placement in enumerate(placements):
+                if not placement.is_replicate():
                     rows = -(-rows // mesh.size(axis))
                     start += rows * mesh.get_coordinate()[axis]
-            yield Piece(parameter, gradient._local_tensor, start * (parameter.numel() // max(1, len(parameter))))
+            yield Piece(parameter, gradient._local_tensor, start * (held.numel() // max(1, len(held))))
 
 
 def deepspeed_pieces(engine: Any, parameters: Sequence[Any], given: Sequence[Tensor]) -> Iterator[Piece]:
@@ -114,12 +131,14 @@ def leaves_for(parameters: Sequence[Any], leaves: Sequence[Tensor]) -> list[Any]
 
 
 def weight_digests(parameters: Sequence[Any], entries: int) -> list[int]:
-    """Equal weights have equal digests. It is 0 for a parameter of which this rank holds only a shard."""
+    """Equal weights have equal digests. It is 0 for a shard of a parameter, and 1 for weights that are all 0."""
+    is_copy = lambda each: each in split and all(placement.is_replicate() for placement in each.placements)  # noqa: E731
+    parameters = [local(each) if is_copy(each) else each for each in parameters]
     whole = [not hasattr(each, "placements") and each.numel() == size_of(each) > 0 for each in parameters]
     samples = [sketch(each, entries).float() for each, is_whole in zip(parameters, whole, strict=True) if is_whole]
     data, offset, digests = as_bytes(torch.cat([each.cpu() for each in samples])) if samples else b"", 0, []
     for parameter, is_whole in zip(parameters, whole, strict=True):
         end = offset + 4 * min(entries, parameter.numel()) * is_whole
-        digests.append(zlib.crc32(data[offset:end]))
+        digests.append(zlib.crc32(data[offset:end]) if any(data[offset:end]) else int(is_whole))
         offset = end
     return digests

@@ -35,6 +35,7 @@ class Tokens:
     loss_errors: Tensor | None = None
     shape: tuple[int, int] | None = None  # of the model's logits, as rows and length
     from_start: bool = False  # column t of the tensors is surely the model's position t
+    split: str = ""  # "logits" if the rank has only part of the vocabulary; "losses" if of the labels' losses too
 
 
 def _without(node: Node, dim: int, classes: int, dtype: torch.dtype, **tensors: Any) -> Tokens:
@@ -131,7 +132,7 @@ def _shift_of(labels: Tensor, counted: Tensor, inputs: Sequence[Tensor]) -> tupl
 def _digests(labels: Tensor, losses: Tensor, counted: Tensor, inputs: Sequence[Tensor]) -> list[int]:
     """One for each sample. Without its tokens, a sample is known by the exact bits of its loss."""
     tokens = [each for each in inputs if len(each) == len(labels) and not (each.diff() == 1).all()]
-    rows = torch.cat([labels * counted, *(tokens or [losses * counted])], 1)[counted.any(1)]
+    rows = torch.cat([labels * counted, *(tokens or [(losses * counted).abs()])], 1)[counted.any(1)]
     return [zlib.crc32(as_bytes(row)) for row in rows[:_MOST_SAMPLES]]
 
 
@@ -177,7 +178,9 @@ def summary(tokens: Tokens, inputs: Sequence[Tensor], factor: float) -> dict[str
         "own_sum": number(own[counted].sum()),
         "sequence_sum": number((own.where(counted, 0).sum(1) / counts)[filled].sum()),
         "loss_error": 0.0 if tokens.loss_errors is None else number(table(tokens.loss_errors)[counted].norm()),
-        "samples": [] if tokens.losses is None else _digests(labels, losses, counted, inputs if rows else []),
+        "samples": [] if tokens.losses is None else _digests(labels, losses * (tokens.split != "losses"), counted, inputs if rows else []),
+        "is_vocabulary_split": bool(tokens.split),
+        "has_own_labels_only": tokens.split == "losses",
     }
     if rows and (found := _shift_of(labels, counted, inputs)):
         shift, shape = found

@@ -22,6 +22,7 @@ from isoloss.process.tracebacks import one_line, subject_traceback
 
 # Reported for a user's loop that imports them.
 FRAMEWORKS = ("torch", "transformers", "accelerate", "trl", "lightning", "deepspeed")
+_DISTRIBUTIONS = {"megatron": "megatron-core"}
 
 
 def description(subject: Subject) -> dict[str, Any]:
@@ -46,16 +47,21 @@ def _versions(packages: Iterable[str]) -> dict[str, str]:
     for package in packages:
         if importlib.util.find_spec(package) is not None:
             try:
-                versions[package] = importlib.metadata.version(package)
+                versions[package] = importlib.metadata.version(_DISTRIBUTIONS.get(package, package))
             except importlib.metadata.PackageNotFoundError:
                 versions[package] = "unknown"
     return versions
 
 
-def _missing(packages: Iterable[str]) -> str:
+def _missing(packages: Iterable[str], name: str = "") -> str:
     missing = [package for package in packages if importlib.util.find_spec(package) is None]
     if not missing:
         return ""
+    if name in ADAPTERS and ADAPTERS[name].is_apart:
+        return (
+            f"{sys.executable} has no {' and no '.join(missing)}; give --python an environment with "
+            f"{_DISTRIBUTIONS.get(name, name)}, which in a checkout `scripts/make-env {name}` makes"
+        )
     return (
         f"{sys.executable} has no {' and no '.join(missing)}; "
         f"run `pip install {' '.join(missing)}` there, or give --python another environment"
@@ -85,7 +91,7 @@ def catalogue() -> list[dict[str, Any]]:
     for name, adapter in ADAPTERS.items():
         packages = ("torch", *adapter.packages)
         entries.append(
-            {"name": name, "summary": adapter.summary, "versions": _versions(packages), "problem": _missing(packages)}
+            {"name": name, "summary": adapter.summary, "versions": _versions(packages), "problem": _missing(packages, name)}
             | {"is_adapter": True}
         )
     for name, plugin in _plugins().items():

@@ -1,0 +1,34 @@
+"""Lets megatron-core start without a GPU. Nothing here touches arithmetic."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+NOTE = (
+    "On a CPU, megatron-core's device `cuda` is mapped to the CPU, and its streams, its synchronize and its random "
+    "tracker's fork do nothing. Its fused functions are not compiled."
+)
+
+
+class CudaIsCpu(TorchFunctionMode):
+    def __torch_function__(self, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.cuda:
+            return args[0]
+        is_cuda = kwargs and str(kwargs.get("device")).startswith("cuda")
+        return function(*args, **(kwargs | {"device": "cpu"} if is_cuda else kwargs or {}))
+
+
+def install() -> None:
+    """Before megatron-core is imported."""
+    torch._dynamo.config.disable = True
+    cuda: Any = torch.cuda
+    cuda.current_device = lambda: "cpu"
+    cuda.Stream, cuda.current_stream, cuda.stream = torch.cpu.Stream, torch.cpu.current_stream, torch.cpu.stream
+    cuda.synchronize = torch.cpu.synchronize
+    from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
+
+    CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
+    CudaIsCpu().__enter__()  # type: ignore[no-untyped-call]
