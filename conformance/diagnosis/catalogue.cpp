@@ -92,6 +92,8 @@ constexpr auto kFaults = std::to_array<Fault>({
      "Add up squared norms over stages and shards, each parameter once."},
     {"tied-gradient", "The stages that share a weight each apply only their own gradient.",
      "Sum a tied weight's gradient over its stages before the step."},
+    {"tied-weights-apart", "After an update, the two uses of a tied weight no longer see the same values.",
+     "Tie the weights before they are sharded or copied, so that only one of them is kept."},
     {"input-not-routed", "An input does not reach every stage that reads it.",
      "Send each input to its readers, or raise on every rank when one lacks it."},
     {"labels-mispaired", "The last stage pairs its outputs with another micro-batch's labels.",

@@ -51,7 +51,7 @@ const Trial& with_like_rows(const FailedTrial& failed, int variation) {
 }
 
 bool couples_like_rows(const FailedTrial& failed) {
-  return std::ranges::any_of(std::array{0, 1}, [&](int variation) {
+  return std::ranges::any_of(std::array{0, 1, 2, 3}, [&](int variation) {
     const Trial& trial = with_like_rows(failed, variation);
     if (!has_step(trial)) return false;
     // A statistic such as a standard deviation only scales each micro-batch. Unlike class weights, it gives no mean.

@@ -170,6 +170,12 @@ bool unused_output(const FailedTrial& failed) {
          failed.is_cured_by([](Case& c) { c.model.value_head = c.model.rare_parameter = false; });
 }
 
+// The first step is right, since both uses start from the same values.
+bool tied_weights_apart(const FailedTrial& failed) {
+  return failed.c().model.tied && failed.c().stages() == 1 && failed.completed() && failed.judgement.step > 0 &&
+         failed.is_cured_by([](Case& c) { c.model.tied = false; });
+}
+
 }  // namespace
 
 std::vector<Hypothesis> step_hypotheses() {
@@ -177,7 +183,7 @@ std::vector<Hypothesis> step_hypotheses() {
           {"replicas-diverge", replicas_diverge},  {"samples-leak", samples_leak},
           {"batch-coupled", batch_coupled},        {"eval-tail", eval_tail},
           {"world-factor", evaluation_adds_ranks}, {"output-altered", output_altered},
-          {"unused-output", unused_output}};
+          {"unused-output", unused_output},        {"tied-weights-apart", tied_weights_apart}};
 }
 
 }  // namespace isoloss::conformance

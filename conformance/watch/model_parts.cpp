@@ -38,8 +38,8 @@ bool is_earlier_stage(const RankTrace& rank) {
 }
 
 bool has_same_loss(const Pass& a, const Pass& b) {
-  const auto is_same = [](const TokenLoss& x, const TokenLoss& y) {
-    return x.targets == y.targets && x.samples == y.samples;
+  const auto is_same = [&](const TokenLoss& x, const TokenLoss& y) {
+    return x.targets == y.targets && (std::isfinite(a.total) || x.samples == y.samples);
   };
   return !(std::abs(a.total - b.total) > 1e-6 * std::abs(a.total)) && std::ranges::equal(a.losses, b.losses, is_same);
 }
@@ -103,7 +103,9 @@ ModelParts::ModelParts(const Job& job) : whole_(job), replicas_(job) {
   std::vector<Job> groups;
   for (const RankTrace* rank : job.ranks) {
     if (is_earlier_stage(*rank)) continue;
-    const auto group = std::ranges::find_if(groups, [&](const Job& each) { return are_peers(each.first(), *rank); });
+    const auto group = std::ranges::find_if(groups, [&](const Job& each) {
+      return std::ranges::all_of(each.ranks, [&](const RankTrace* member) { return are_peers(*member, *rank); });
+    });
     (group == groups.end() ? groups.emplace_back() : *group).ranks.push_back(rank);
   }
   const auto is_like_first = [&](const Job& each) { return each.ranks.size() == groups.front().ranks.size(); };

@@ -18,7 +18,9 @@ import pipeline_faults  # noqa: E402
 SUITES = ("accumulation", "world", "outputs", "objectives", "scaling", "precision", "state")
 
 
-@pytest.mark.parametrize("suites", [SUITES[:1], SUITES[1:2], SUITES[2:], ("pipeline",), ("mesh",)], ids=lambda each: each[0])
+@pytest.mark.parametrize(
+    "suites", [SUITES[:1], SUITES[1:2], SUITES[2:], ("pipeline",), ("mesh",)], ids=lambda each: each[0]
+)
 def test_every_property_catches_a_planted_fault_and_none_gets_a_wrong_name(isoloss, suites):
     """Each fault runs only on the properties that it says must catch it."""
     module = {"pipeline": pipeline_faults, "mesh": mesh_faults}.get(suites[0], faults)
@@ -48,7 +50,9 @@ def test_a_small_error_of_weighting_in_bf16_is_not_taken_for_rounding(isoloss, t
     assert run.causes() == {"mean-of-means": {"accumulation/many-targets-loss"}}
 
 
-@pytest.mark.parametrize(("variant", "suites"), [("manual-all-reduce", SUITES), ("pipeline", ("pipeline",)), ("mesh", ("mesh",))])
+@pytest.mark.parametrize(
+    ("variant", "suites"), [("manual-all-reduce", SUITES), ("pipeline", ("pipeline",)), ("mesh", ("mesh",))]
+)
 def test_the_loop_without_a_fault_passes(isoloss, variant, suites):
     chosen = [f"--suite={suite}" for suite in suites]
     run = isoloss("check", f"{FOLDER}/right_loops.py:train", "--variant", variant, *chosen, "--cases", 2)

@@ -190,6 +190,17 @@ class ReplicasDiverge(Loop):
         return [parameter for name, parameter in self.model.named_parameters() if name != "model.norm.weight"]
 
 
+@catalogued("tied-weights-apart", "accumulation/several-steps-*")
+class TiedWeightsApart(Loop):
+    """The head goes on with a copy of the tied weight, and passes its gradient on."""
+
+    def build(self):
+        super().build()
+        head, stale = self.model.lm_head, self.model.lm_head.weight.detach().clone()
+        if head.weight is next(self.model.parameters()) and self.model.model.layers:
+            head.forward = lambda hidden: F.linear(hidden, stale + (head.weight - head.weight.detach()))
+
+
 @catalogued("gradient-not-cleared", "accumulation/several-steps-update")
 class GradientNotCleared(Loop):
     def clear_gradients(self):

@@ -13,17 +13,17 @@ from torch.distributed.tensor import Replicate, Shard, parallel
 from watched_loop import VOCAB, WIDTH, Loop, mean_loss, targets
 
 
-class Layers(nn.Sequential):
-    def __init__(self):
-        super().__init__(
-            nn.Embedding(VOCAB, WIDTH),
-            nn.LayerNorm(WIDTH),
-            nn.Linear(WIDTH, 2 * WIDTH),
-            nn.GELU(),
-            nn.Linear(2 * WIDTH, WIDTH, bias=False),
-            nn.Linear(WIDTH, VOCAB, bias=False),
-        )
-        self[2].bias.data.zero_()  # So its shards start equal, as copies do.
+def layers():
+    model = nn.Sequential(
+        nn.Embedding(VOCAB, WIDTH),
+        nn.LayerNorm(WIDTH),
+        nn.Linear(WIDTH, 2 * WIDTH),
+        nn.GELU(),
+        nn.Linear(2 * WIDTH, WIDTH, bias=False),
+        nn.Linear(WIDTH, VOCAB, bias=False),
+    )
+    model[2].bias.data.zero_()  # So its shards start equal, as copies do.
+    return model
 
 
 def summed(value, group):
@@ -47,7 +47,7 @@ class Split(Loop):
         return 1000 * self.seed + self.rank // 2
 
     def new_model(self):
-        return Layers()
+        return layers()
 
     def new_optimizers(self):
         return [torch.optim.AdamW(self.model.parameters(), 1e-2, foreach=False)]
@@ -121,7 +121,11 @@ class ByHand(Split):
         return model
 
     def share(self, ids, labels):
-        add, model, first = functools.partial(summed, group=self.parts), self.model, self.parts.rank() * ids.shape[1] // 2
+        add, model, first = (
+            functools.partial(summed, group=self.parts),
+            self.model,
+            self.parts.rank() * ids.shape[1] // 2,
+        )
         own = model[:2](ids.chunk(2, 1)[self.parts.rank()])
         hidden = Collective.apply(F.pad(own, (0, 0, first, own.shape[1] - first)), add, add)
         logits = model[5](Collective.apply(model[2:5](hidden), add, add))[:, :-1]
@@ -137,7 +141,9 @@ class ByHand(Split):
     def clip(self):
         for parameter in self.model[:2].parameters():
             self.complete(parameter.grad)
-        squares = [sum(each.grad.square().sum() for each in part.parameters()) for part in (self.model[:2], self.model[2:])]
+        squares = [
+            sum(each.grad.square().sum() for each in part.parameters()) for part in (self.model[:2], self.model[2:])
+        ]
         norm = summed(squares[0] / 2 + squares[1], self.parts).sqrt()
         for parameter in self.model.parameters():
             parameter.grad *= (self.limit / norm).clamp(max=1)

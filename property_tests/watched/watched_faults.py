@@ -231,8 +231,22 @@ planted(
     "logged-loss", "loss-carries-amp-scale", loss_scale=1024, logged=lambda self, shares: self.scaler.scale(sum(shares))
 )
 planted("logged-loss", "mean-of-means", "logged", logged=lambda self, shares: sum(means(self, shares)) / 3)
-planted("token-weights", "mean-of-means", "parts-dtensors", DTensors, limit=None, share=lambda self, *batch: plain_mean(self, *batch) / 3)
-planted("token-weights", "mean-of-means", "parts-by-hand", ByHand, limit=0.05, divisor=lambda self, labels: 3 * targets(labels))
+planted(
+    "token-weights",
+    "mean-of-means",
+    "parts-dtensors",
+    DTensors,
+    limit=None,
+    share=lambda self, *batch: plain_mean(self, *batch) / 3,
+)
+planted(
+    "token-weights",
+    "mean-of-means",
+    "parts-by-hand",
+    ByHand,
+    limit=0.05,
+    divisor=lambda self, labels: 3 * targets(labels),
+)
 planted("token-weights", "divided-twice", "parts-stages", Stages, scales_gradients=True)
 planted("parts-agree", "replicated-gradient-partial", "parts", ByHand, complete=lambda self, gradient: None)
 planted("parts-agree", "norm-partial", "parts-stages", Stages, clip=Loop.clip)

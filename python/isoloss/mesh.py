@@ -74,7 +74,7 @@ class Mesh:
                     f"but got {part.shape[dim]}"
                 )
             whole = part.new_zeros((*part.shape[:dim], len(positions) * group.size(), *part.shape[dim + 1 :]))
-            return _SumOverRanks.apply(whole.index_copy(dim, positions, part), group)  # type: ignore[no-any-return,no-untyped-call]
+            return _SumOverRanks.apply(whole.index_copy(dim, positions, part), group)  # type: ignore[no-any-return]
 
         layers = [each for each in model.modules() if isinstance(each, Attention)]
         for layer in layers:

@@ -20,7 +20,7 @@ def _of_trl(module: str, trainer: str) -> Adapter:
 ADAPTERS = {
     "engine": Adapter("engine", "isoloss's own reference engine"),
     "ddp": Adapter("ddp", "PyTorch DistributedDataParallel"),
-    "fsdp2": Adapter("fsdp2", "PyTorch fully_shard"),
+    "fsdp2": Adapter("fsdp2", "PyTorch fully_shard, also as HSDP"),
     "torch-tp": Adapter("torch_tp", "PyTorch tensor and sequence parallelism"),
     "hf-trainer": Adapter(
         "hf_trainer", "Hugging Face Trainer", ("transformers", "accelerate"), (("Trainer", "trainer"),)
@@ -39,7 +39,7 @@ ADAPTERS = {
     "hf-trainer-deepspeed": Adapter(
         "hf_trainer_deepspeed", "Hugging Face Trainer on DeepSpeed", ("transformers", "accelerate", "deepspeed")
     ),
-    "torch-pipelining": Adapter("torch_pipelining", "PyTorch pipelining, manual and traced"),
+    "torch-pipelining": Adapter("torch_pipelining", "PyTorch pipelining, with each of its schedules"),
     "deepspeed-pipeline": Adapter("deepspeed_pipeline", "DeepSpeed pipeline parallelism", ("deepspeed",)),
     "megatron": Adapter("megatron_core", "megatron-core's GPTModel", ("megatron",), is_apart=True),
     "torchtitan": Adapter("titan_trainer", "torchtitan's Trainer", ("torchtitan",), is_apart=True),

@@ -73,7 +73,9 @@ def restore(case: isoloss.Case, model: Any, optimizer: Any, scaler: Any, schedul
     },
     cases=3,
 )
-@isoloss.subject(variant="hsdp", features="clipping", focus="world/any-split-* world/replicas-agree scaling/clip*", cases=3)
+@isoloss.subject(
+    variant="hsdp", features="clipping", focus="world/any-split-* world/replicas-agree scaling/clip*", cases=3
+)
 def train(case: isoloss.Case) -> None:
     parts = build_sharded(case)
     for done, window in enumerate(case.windows(), start=1):

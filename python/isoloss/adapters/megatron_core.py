@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import isoloss
-from isoloss.adapters import megatron_cpu
+from isoloss.adapters import megatron_cpu, shimmed
 from isoloss.adapters.option_rules import is_on_cpu, refusal
 from isoloss.model import CaseModel
 
@@ -38,7 +38,9 @@ DECLARED: dict[str, Any] = {
     "uniform_shapes": True,
     "padding": "right",
     "features": "clipping momentum tied-stages",
-    "lacks": {"context": "megatron-core splits the context only with Transformer Engine, which this adapter does not use"},
+    "lacks": {
+        "context": "megatron-core splits the context only with Transformer Engine, which this adapter does not use"
+    },
     "fixes": {"mean-of-means": f"In megatron-core, set {PER_TOKEN}=True."},
     "notes": (megatron_cpu.NOTE,) if is_on_cpu() else (),
     "cases": 2,
@@ -93,7 +95,9 @@ def configure(variant: str, options: dict[str, Any]) -> dict[str, Any] | None:
     return {"options": {PER_TOKEN: is_per_token}, "averages_means": not is_per_token}
 
 
-@isoloss.subject(focus=f"accumulation/* world/* state/* {ON_STAGES}", configure=functools.partial(configure, ""), **DECLARED)
+@isoloss.subject(
+    focus=f"accumulation/* world/* state/* {ON_STAGES}", configure=functools.partial(configure, ""), **DECLARED
+)
 @isoloss.subject(
     variant="per-token",
     focus=f"accumulation/* world/* state/* {ON_STAGES}",
@@ -107,6 +111,7 @@ def configure(variant: str, options: dict[str, Any]) -> dict[str, Any] | None:
     configure=functools.partial(configure, "interleaved"),
     **DECLARED,
 )
+@shimmed.running("megatron")
 def train(case: isoloss.Case) -> None:
     model, stages, ranks = case.model(), case.pipeline.stages, case.mesh.size("tensor")
     if not isinstance(model, CaseModel):
@@ -121,8 +126,12 @@ def train(case: isoloss.Case) -> None:
     parallel_state.initialize_model_parallel(ranks, stages, count if count > 1 else None)
     if not is_on_cpu():
         tensor_parallel.model_parallel_cuda_manual_seed(0)
-    config = megatron_model.config_for(case, model, count, finalize_model_grads_func=finalize_model_grads, **case.options)
-    parts = [megatron_model.chunk_of(config, shape, index if count > 1 else None).to(case.device) for index in range(count)]
+    config = megatron_model.config_for(
+        case, model, count, finalize_model_grads_func=finalize_model_grads, **case.options
+    )
+    parts = [
+        megatron_model.chunk_of(config, shape, index if count > 1 else None).to(case.device) for index in range(count)
+    ]
     for part in parts:
         megatron_model.load(case, megatron_model.views_of(part, shape), model.state_dict())
         for parameter in part.parameters():

@@ -16,11 +16,23 @@ NOTE = (
 )
 
 
-def attend(_layer: nn.Module, *inputs: Tensor, attention_metadata: Any, scale: float | None = None, **_: Any) -> Tensor:
+# torchtitan looks each input's sharding up by its name.
+def attend(
+    self: nn.Module,
+    q_THK: Tensor,
+    k_THK: Tensor,
+    v_THV: Tensor,
+    *,
+    attention_metadata: Any,
+    scale: float | None = None,
+    **_: Any,
+) -> Tensor:
     """Causal attention inside each document, for a query, a key and a value of [tokens, heads, size]."""
     documents = itertools.starmap(slice, itertools.pairwise(attention_metadata.cu_seq_q.tolist()))
-    parts = [[each[document].transpose(0, 1) for each in inputs] for document in documents]
-    return torch.cat([F.scaled_dot_product_attention(*each, is_causal=True, scale=scale) for each in parts], 1).transpose(0, 1)
+    parts = [[each[document].transpose(0, 1) for each in (q_THK, k_THK, v_THV)] for document in documents]
+    return torch.cat(
+        [F.scaled_dot_product_attention(*each, is_causal=True, scale=scale) for each in parts], 1
+    ).transpose(0, 1)
 
 
 def install() -> None:

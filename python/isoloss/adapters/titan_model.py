@@ -45,7 +45,9 @@ def config_for(shape: Config, parallelism: Any, length: int) -> Any:
 
 def modules_of_stages(case: isoloss.Case, model: CaseModel, chunks: int) -> list[list[str]]:
     shape, plan = model.case_config, case.pipeline.chunked(model, chunks) if chunks > 1 else case.pipeline
-    stages = [[f"layers.{index}" for index in range(*ends)] for ends in itertools.pairwise([0, *plan.cuts, shape.layers])]
+    stages = [
+        [f"layers.{index}" for index in range(*ends)] for ends in itertools.pairwise([0, *plan.cuts, shape.layers])
+    ]
     stages[0].insert(0, "tok_embeddings")
     stages[-1] += ["norm", "lm_head"]
     return stages

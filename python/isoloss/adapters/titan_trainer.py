@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 import isoloss
-from isoloss.adapters import titan_cpu
+from isoloss.adapters import shimmed, titan_cpu
 from isoloss.adapters.option_rules import is_on_cpu
 from isoloss.model import CaseModel
 
@@ -45,9 +46,9 @@ DECLARED: dict[str, Any] = {
 }
 
 
-class Sgd(torch.optim.SGD, BaseOptimizer):  # type: ignore[misc]
+class Sgd(torch.optim.SGD, BaseOptimizer):
     @dataclasses.dataclass(kw_only=True, slots=True)
-    class Config(BaseOptimizer.Config):  # type: ignore[misc]
+    class Config(BaseOptimizer.Config):
         lr: float
         momentum: float
 
@@ -55,14 +56,14 @@ class Sgd(torch.optim.SGD, BaseOptimizer):  # type: ignore[misc]
         super().__init__(params, lr=config.lr, momentum=config.momentum)
 
 
-class Unused(Configurable):  # type: ignore[misc]
+class Unused(Configurable):
     """For the tokenizer and the loader, since `train_step` is handed the case's micro-batches."""
 
     @dataclasses.dataclass(kw_only=True, slots=True)
-    class Config(Configurable.Config):  # type: ignore[misc]
+    class Config(Configurable.Config):
         max_num_documents: None = None
 
-    def __init__(self, _config: Config, **_: Any) -> None:
+    def __init__(self, **_: Any) -> None:
         pass
 
 
@@ -72,7 +73,11 @@ def parallelism_for(case: isoloss.Case, model: CaseModel) -> Any:
     schedule = "Interleaved1F1B" if chunks > 1 else {"1f1b": "1F1B", "gpipe": "GPipe"}[case.pipeline.schedule]
     # Where it can, a window takes two steps of the schedule.
     in_flight = length // 2 if length % 2 == 0 and length >= 2 * stages else length
-    if stages > 1 and schedule != "GPipe" and (in_flight < stages or in_flight % (in_flight // stages) and chunks > 1):
+    if (
+        stages > 1
+        and schedule != "GPipe"
+        and (in_flight < stages or (in_flight % (in_flight // stages) and chunks > 1))
+    ):
         raise isoloss.Unsupported(f"{schedule} cannot run {in_flight} micro-batches on {stages} stages")
     copies = 1 if case.variant != "hsdp" else 2 if replicas % 2 == 0 else replicas
     return ParallelismConfig(
@@ -81,7 +86,9 @@ def parallelism_for(case: isoloss.Case, model: CaseModel) -> Any:
         tensor_parallel_degree=case.mesh.size("tensor"),
         pipeline_parallel_degree=stages,
         pipeline_parallel_schedule=schedule,
-        pipeline_parallel_module_fqns_per_model_part=titan_model.modules_of_stages(case, model, chunks) if stages > 1 else None,
+        pipeline_parallel_module_fqns_per_model_part=titan_model.modules_of_stages(case, model, chunks)
+        if stages > 1
+        else None,
         num_pp_microbatches=in_flight if stages > 1 else 1,
     )
 
@@ -92,7 +99,9 @@ def trainer_for(case: isoloss.Case, model: CaseModel, tokens: int) -> Any:
         model=titan_model.config_for(shape, parallelism, tokens),
         loss=ChunkedLossWrapper.Config(loss_fn=CrossEntropyLoss.Config(global_vocab_size=shape.vocab_size)),
         optim=Optim.Config(
-            optimizer=OptimizersContainer.Config(optimizers=[Sgd.Config(pattern=".*", lr=case.lr, momentum=case.momentum)]),
+            optimizer=OptimizersContainer.Config(
+                optimizers=[Sgd.Config(pattern=".*", lr=case.lr, momentum=case.momentum)]
+            ),
             lr_scheduler=LRSchedulersContainer.Config(warmup_steps=0, decay_ratio=0.0),
             max_norm=case.max_grad_norm or math.inf,
         ),
@@ -116,19 +125,31 @@ def micro_batches(case: isoloss.Case, tokens: int) -> Iterator[Any]:
     context = types.SimpleNamespace(num_tokens_per_microbatch=tokens, max_context_length=tokens, num_mtp_layers=0)
     collate = TextCollator.Config().build(context=context)
     for batch in (each for window in case.windows() for each in window):
-        rows = zip(batch["input_ids"].cpu(), batch["labels"].cpu(), batch["attention_mask"].sum(1).tolist(), strict=True)
-        yield collate([TextSequence(input_ids=ids[: end - 1].numpy(), labels=labels[1:end].numpy()) for ids, labels, end in rows])
+        rows = zip(
+            batch["input_ids"].cpu(), batch["labels"].cpu(), batch["attention_mask"].sum(1).tolist(), strict=True
+        )
+        yield collate(
+            [TextSequence(input_ids=ids[: end - 1].numpy(), labels=labels[1:end].numpy()) for ids, labels, end in rows]
+        )
 
 
-@isoloss.subject(focus="accumulation/* world/* state/* pipeline/split-* pipeline/clipping pipeline/ends mesh/*", **DECLARED)
+@isoloss.subject(
+    focus="accumulation/* world/* state/* pipeline/split-* pipeline/clipping pipeline/ends mesh/*", **DECLARED
+)
 @isoloss.subject(variant="hsdp", focus="world/uneven-tokens-* world/any-split-* world/replicas-agree", **DECLARED)
 @isoloss.subject(variant="interleaved", chunks=2, focus="pipeline/split-* pipeline/clipping pipeline/ends", **DECLARED)
+@shimmed.running("torchtitan")
 def train(case: isoloss.Case) -> None:
     model = case.model()
     if not isinstance(model, CaseModel):
         raise isoloss.Unsupported("torchtitan trains its own Llama, and no model of --model")
+    if model.vocab_size % case.mesh.size("tensor"):
+        raise isoloss.Unsupported("torchtitan needs a vocabulary that the tensor ranks can share evenly")
+    _clear_sharding_prop_cache()  # It would hand out the last case's meshes.
     # Every micro-batch has as many tokens, which the loss's chunks and the tensor ranks must be able to share.
-    most = max(sum(len(sample["input_ids"]) for sample in batch) for step in case._steps for window in step for batch in window)
+    most = max(
+        sum(len(sample["input_ids"]) for sample in batch) for step in case._steps for window in step for batch in window
+    )
     tokens = most + -most % 32
     trainer = trainer_for(case, model, tokens)
     if is_on_cpu():

@@ -32,7 +32,9 @@ DECLARED: dict[str, Any] = {
 
 def plan_for(is_sequence_parallel: bool) -> dict[str, Any]:
     between = Shard(1) if is_sequence_parallel else Replicate()
-    layer: dict[str, Any] = {name: ColwiseParallel() for name in ("self_attn.[qkv]_proj", "mlp.gate_proj", "mlp.up_proj")}
+    layer: dict[str, Any] = {
+        name: ColwiseParallel() for name in ("self_attn.[qkv]_proj", "mlp.gate_proj", "mlp.up_proj")
+    }
     layer |= {name: RowwiseParallel(output_layouts=between) for name in ("self_attn.o_proj", "mlp.down_proj")}
     plan: dict[str, Any] = {
         "model.embed_tokens": RowwiseParallel(input_layouts=Replicate(), output_layouts=between),
@@ -41,7 +43,9 @@ def plan_for(is_sequence_parallel: bool) -> dict[str, Any]:
     if is_sequence_parallel:
         plan["model.norm"] = SequenceParallel()
         layer["*_layernorm"] = SequenceParallel()
-        layer["self_attn"] = PrepareModuleInput(input_layouts=(between, None), desired_input_layouts=(Replicate(), None))
+        layer["self_attn"] = PrepareModuleInput(
+            input_layouts=(between, None), desired_input_layouts=(Replicate(), None)
+        )
         layer["mlp"] = PrepareModuleInput(input_layouts=between, desired_input_layouts=Replicate())
     return plan | {f"model.layers.*.{name}": style for name, style in layer.items()}
 
@@ -86,7 +90,7 @@ def train(case: isoloss.Case) -> None:
             with loss_parallel():
                 total = F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten(), reduction="sum")
                 share = total / max(1, int(count))
-                (share * replicas.size()).backward()  # type: ignore[no-untyped-call]  # FSDP2 averages.
+                (share * replicas.size()).backward()  # FSDP2 averages.
             logged += whole(share.detach())
         if case.max_grad_norm:
             clip(model, case.max_grad_norm)

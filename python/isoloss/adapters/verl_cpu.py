@@ -11,7 +11,7 @@ from verl.plugin.platform.platform_cuda import PlatformCUDA
 NOTE = "On a CPU, verl is given a platform that maps its device to the CPU, and attention is SDPA."
 
 
-class PlatformCpu(PlatformCUDA):  # type: ignore[misc]
+class PlatformCpu(PlatformCUDA):
     device_name = "cpu"
     device_module = types.SimpleNamespace(
         empty_cache=lambda: None,

@@ -9,6 +9,7 @@ import inspect
 import math
 import re
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import isoloss
-from isoloss.adapters import verl_cpu
+from isoloss.adapters import shimmed, verl_cpu
 from isoloss.adapters.option_rules import is_among, is_on_cpu, refusal
 
 if is_on_cpu():
@@ -43,22 +44,32 @@ FIXES = {
 }
 
 
-def rows_of(policy: Any, batch: dict[str, Tensor]) -> list[dict[str, Tensor]]:
-    """The old and the reference policy are the initial one, with an error that depends on the token."""
-    rows = []
+def answers_of(batch: dict[str, Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Each answer's prompt, its own tokens and its advantage."""
     for index, rewards in enumerate(batch["rewards"]):
         advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
-        answers = (("input_ids", batch["labels"][index, 1:] != -100), ("other_ids", batch["other_mask"][index]))
-        for (name, mask), advantage in zip(answers, advantages, strict=True):
-            start, end = int(mask.nonzero().min()) + 1, int(mask.nonzero().max()) + 2
-            ids = batch[name][index, :end]
-            with torch.no_grad():
-                log_probs = policy(ids[None]).logits[0, start - 1 : -1].log_softmax(-1).gather(1, ids[start:, None])[:, 0]
-            row = {"input_ids": ids, "position_ids": torch.arange(end, device=ids.device), "prompts": ids[:start], "responses": ids[start:]}
-            row |= dict.fromkeys(("response_mask", "loss_mask"), torch.ones_like(ids[start:]))
-            row |= {"old_log_probs": log_probs + ids[start:].sin() / 4, "ref_log_prob": log_probs + ids[start:].cos() / 2}
-            rows.append(row | {"advantages": advantage.expand(end - start).clone()})
-    return rows
+        masks = {"input_ids": batch["labels"][index, 1:] != -100, "other_ids": batch["other_mask"][index]}
+        for (name, mask), advantage in zip(masks.items(), advantages, strict=True):
+            ids = batch[name][index]
+            yield ids[: int(mask.nonzero().min()) + 1], ids[1:][mask.bool()], advantage
+
+
+@torch.no_grad()
+def row_of(policy: Any, prompt: Tensor, answer: Tensor, advantage: Tensor) -> dict[str, Tensor]:
+    """The old and the reference policy are the initial one, with an error that depends on the token."""
+    ids, ones = torch.cat((prompt, answer)), torch.ones_like(answer)
+    log_probs = policy(ids[None]).logits[0, len(prompt) - 1 : -1].log_softmax(-1).gather(1, answer[:, None])[:, 0]
+    return {
+        "input_ids": ids,
+        "position_ids": torch.arange(len(ids), device=ids.device),
+        "prompts": prompt,
+        "responses": answer,
+        "response_mask": ones,
+        "loss_mask": ones,
+        "advantages": advantage * ones,
+        "old_log_probs": log_probs + answer.sin() / 4,
+        "ref_log_prob": log_probs + answer.cos() / 2,
+    }
 
 
 def batch_of(rows: list[dict[str, Tensor]], is_padded: bool) -> dict[str, Tensor]:
@@ -80,7 +91,10 @@ def engine_for(case: isoloss.Case, policy: Any, folder: str, is_padded: bool) ->
     save_model(policy, f"{folder}/model.safetensors")
     engine = FSDPEngineWithLMHead(
         HFModelConfig(
-            path=folder, load_tokenizer=False, use_remove_padding=not is_padded, override_config={"attn_implementation": "sdpa"}
+            path=folder,
+            load_tokenizer=False,
+            use_remove_padding=not is_padded,
+            override_config={"attn_implementation": "sdpa"},
         ),
         FSDPEngineConfig(strategy="fsdp2", mixed_precision={"param_dtype": "fp32"}, use_torch_compile=False),
         FSDPOptimizerConfig(
@@ -107,12 +121,13 @@ def actor_for(options: dict[str, Any]) -> Any:
     )
 
 
+@shimmed.running("verl")
 def train(case: isoloss.Case) -> None:
     policy, actor, is_padded = case.model(), actor_for(case.options), case.variant.endswith("padded")
     with tempfile.TemporaryDirectory() as folder:
         engine = engine_for(case, policy, folder, is_padded)
     for window in case.windows():
-        rows = [row for batch in window for row in rows_of(policy, batch)]
+        rows = [row_of(policy, *answer) for batch in window for answer in answers_of(batch)]
         settings = {
             "global_batch_size": len(rows) * case.world_size,
             "micro_batch_size_per_gpu": len(rows) // len(window),

@@ -35,9 +35,10 @@ class BackwardPass:
         self._summary: dict[str, Any] | None = None
 
     def _add_sketch(self, key: int, gradient: Tensor | None) -> None:
-        if gradient is not None and self.leaves[key] in split:
-            gradient = local(gradient)
-            gradient = gradient.wait() if hasattr(gradient, "wait") else gradient  # type: ignore[union-attr]
+        if gradient is not None and (leaf := self.leaves[key]) in split:
+            part = local(gradient)
+            split[leaf] &= part.shape == local(leaf).shape
+            gradient = part.wait() if hasattr(part, "wait") else part
         if type(gradient) is Tensor and gradient.layout == torch.strided and not gradient.is_complex():
             entries = sketch(gradient, self.entries)
             self.sketches[key] = self.sketches[key] + entries if key in self.sketches else entries
@@ -47,7 +48,7 @@ class BackwardPass:
             self.leaves[id(leaf)] = leaf
             # Under `vary`, one split's shard cannot be compared with another's.
             if hasattr(leaf, "placements") and not IS_VARIED:
-                split[leaf] = True
+                split.setdefault(leaf, True)
             self._handles.append(leaf.register_hook(guarded(functools.partial(self._add_sketch, id(leaf)))))
 
     def _hook(self, node: Any, hook: Any) -> None:

@@ -175,4 +175,8 @@ class OwnOp:
             is_mean, given = options.get("reduction", "mean") == "mean", options.get("normalizer")
             divisor = (float(weights.sum() if given is None else given) or 1) if is_mean else 1
             weights, losses = weights * self.gradient / divisor, counted * self.result * divisor / counted.sum()
-        return [Tokens(weights, labels, losses, self.classes, is_16_bit=False, from_start=True, split=options.get("split", ""))]
+        return [
+            Tokens(
+                weights, labels, losses, self.classes, is_16_bit=False, from_start=True, split=options.get("split", "")
+            )
+        ]

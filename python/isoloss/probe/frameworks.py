@@ -83,7 +83,13 @@ def _own_ops(module: Any) -> None:
         first = [options.pop(key) for key in ("logits", "hidden") if key in options]
         return _own_op(name, *first, *arguments, **options)
 
-    for name in ("cross_entropy", "cross_entropy_and_grad", "linear_cross_entropy", "token_log_probs", "vocab_parallel_cross_entropy"):
+    for name in (
+        "cross_entropy",
+        "cross_entropy_and_grad",
+        "linear_cross_entropy",
+        "token_log_probs",
+        "vocab_parallel_cross_entropy",
+    ):
         observe(module, name, functools.partial(observer, name))
 
 

@@ -18,7 +18,8 @@ _PRIME_STRIDE = 2_654_435_761
 
 # By a parameter of FSDP2: the gathered one that stands for it in the autograd graph.
 gathered: Any = WeakIdKeyDictionary()
-# The DTensors among the graph's leaves, of which a tensor rank knows only its own part.
+# The DTensors among the graph's leaves, of which a tensor rank knows only its own part. Each has whether its
+# gradient comes in the same shape, which that of an embedding does not.
 split: Any = WeakIdKeyDictionary()
 # Of parameters and modules, where they are known.
 names: Any = WeakIdKeyDictionary()
@@ -68,15 +69,19 @@ class Piece(NamedTuple):
 def pieces_of(parameters: Sequence[Any]) -> Iterator[Piece]:
     for parameter in parameters:
         gradient: Any = parameter.grad
-        if gradient is None or gradient.is_sparse:
+        if gradient is None or gradient.is_sparse or not split.get(gathered.get(parameter, parameter), True):
             continue
         if not hasattr(gradient, "placements") or parameter in split:
             yield Piece(parameter, local(gradient))
         elif parameter in gathered:
             # FSDP2's axes come before those of tensor parallelism, and cut the rows of what those have left.
             leaf, held = gathered[parameter], _held_for(parameter)
-            placements = gradient.placements[: len(gradient.placements) - (len(leaf.placements) if leaf in split else 0)]
-            if (hasattr(leaf, "placements") and leaf not in split) or not all(each.is_replicate() or getattr(each, "dim", None) == 0 for each in placements):
+            placements = gradient.placements[
+                : len(gradient.placements) - (len(leaf.placements) if leaf in split else 0)
+            ]
+            if (hasattr(leaf, "placements") and leaf not in split) or not all(
+                each.is_replicate() or getattr(each, "dim", None) == 0 for each in placements
+            ):
                 continue
             mesh, start, rows = gradient.device_mesh, 0, len(held)
             for axis, placement in enumerate(placements):

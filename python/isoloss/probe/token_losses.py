@@ -178,7 +178,9 @@ def summary(tokens: Tokens, inputs: Sequence[Tensor], factor: float) -> dict[str
         "own_sum": number(own[counted].sum()),
         "sequence_sum": number((own.where(counted, 0).sum(1) / counts)[filled].sum()),
         "loss_error": 0.0 if tokens.loss_errors is None else number(table(tokens.loss_errors)[counted].norm()),
-        "samples": [] if tokens.losses is None else _digests(labels, losses * (tokens.split != "losses"), counted, inputs if rows else []),
+        "samples": []
+        if tokens.losses is None
+        else _digests(labels, losses * (tokens.split != "losses"), counted, inputs if rows else []),
         "is_vocabulary_split": bool(tokens.split),
         "has_own_labels_only": tokens.split == "losses",
     }

@@ -91,7 +91,12 @@ def catalogue() -> list[dict[str, Any]]:
     for name, adapter in ADAPTERS.items():
         packages = ("torch", *adapter.packages)
         entries.append(
-            {"name": name, "summary": adapter.summary, "versions": _versions(packages), "problem": _missing(packages, name)}
+            {
+                "name": name,
+                "summary": adapter.summary,
+                "versions": _versions(packages),
+                "problem": _missing(packages, name),
+            }
             | {"is_adapter": True}
         )
     for name, plugin in _plugins().items():
