@@ -46,6 +46,11 @@ def checkpointed(is_reentrant):
     return share
 
 
+def under_default_device(self, share, is_last):
+    with torch.device("cpu"):
+        torch.autograd.backward(share)
+
+
 def with_z_loss(self, ids, labels):
     logits = self.logits(ids)
     penalty = (logits[:, :-1].logsumexp(-1).square() * (labels[:, 1:] != -100)).sum()
@@ -301,6 +306,7 @@ style(
     backward=lambda self, share, _: share.backward(),
 )
 style("zero-redundancy", ranks=2, new_optimizers=redundant_optimizer)
+style("default-device", backward=under_default_device)
 style("fsdp2", ranks=2, wrap=sharded)
 style("own-op", share=own_op("logits"))
 style("own-linear-op", share=own_op("linear"))

@@ -39,4 +39,4 @@ def install() -> None:
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
 
     CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
-    CudaIsCpu().__enter__()
+    contextlib.ExitStack().enter_context(CudaIsCpu())

@@ -31,7 +31,7 @@ def attend(
     documents = itertools.starmap(slice, itertools.pairwise(attention_metadata.cu_seq_q.tolist()))
     parts = [[each[document].transpose(0, 1) for each in (q_THK, k_THK, v_THV)] for document in documents]
     return torch.cat(
-        [F.scaled_dot_product_attention(*each, is_causal=True, scale=scale) for each in parts], 1
+        [F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale) for q, k, v in parts], 1
     ).transpose(0, 1)
 
 

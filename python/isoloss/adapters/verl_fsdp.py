@@ -161,7 +161,8 @@ def configure(is_first: bool, given: dict[str, Any], options: dict[str, Any]) ->
     return {"options": given | options} | ({} if is_first else {"focus": FOCUS})
 
 
-VARIANTS = {"": {}, "padded": {}} | {mode: {"loss_mode": mode} for mode in LOSS_MODES[1:]}
+VARIANTS: dict[str, dict[str, str]] = {"": {}, "padded": {}}
+VARIANTS |= {mode: {"loss_mode": mode} for mode in LOSS_MODES[1:]}
 for aggregation in AGGREGATIONS[1:]:
     VARIANTS |= {name: {"loss_agg_mode": aggregation} for name in (aggregation, f"{aggregation}-padded")}
 for variant, given in reversed(VARIANTS.items()):

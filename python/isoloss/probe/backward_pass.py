@@ -31,6 +31,7 @@ class BackwardPass:
         self.total: Tensor | None = None  # the value of what `backward` was called on
         self.scale: Any = 1.0  # the fp16 factor
         self._by_sequence = False
+        self._roots: list[Tensor] = []
         self._handles: list[Any] = []
         self._summary: dict[str, Any] | None = None
 
@@ -57,6 +58,9 @@ class BackwardPass:
 
     def watch(self, roots: Sequence[Tensor], may_be_soft: bool) -> None:
         """Also for the inner calls of a reentrant checkpoint."""
+        # Under a TorchFunctionMode, such as a default device, `backward` calls itself with the same roots.
+        roots = [each for each in roots if not any(each is known for known in self._roots)]
+        self._roots += roots
         log_sums, picks = {}, []
         is_above_losses = True
         for node in graph.walk(roots):
@@ -94,6 +98,7 @@ class BackwardPass:
         for handle in self._handles:
             handle.remove()
         self._handles.clear()
+        self._roots.clear()
 
     def summary(self) -> dict[str, Any]:
         """This waits for the device, so it is for the step's end."""

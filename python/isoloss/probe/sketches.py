@@ -135,10 +135,13 @@ def leaves_for(parameters: Sequence[Any], leaves: Sequence[Tensor]) -> list[Any]
     return found
 
 
+def _is_copy(parameter: Any) -> bool:
+    return parameter in split and all(placement.is_replicate() for placement in parameter.placements)
+
+
 def weight_digests(parameters: Sequence[Any], entries: int) -> list[int]:
     """Equal weights have equal digests. It is 0 for a shard of a parameter, and 1 for weights that are all 0."""
-    is_copy = lambda each: each in split and all(placement.is_replicate() for placement in each.placements)  # noqa: E731
-    parameters = [local(each) if is_copy(each) else each for each in parameters]
+    parameters = [local(each) if _is_copy(each) else each for each in parameters]
     whole = [not hasattr(each, "placements") and each.numel() == size_of(each) > 0 for each in parameters]
     samples = [sketch(each, entries).float() for each, is_whole in zip(parameters, whole, strict=True) if is_whole]
     data, offset, digests = as_bytes(torch.cat([each.cpu() for each in samples])) if samples else b"", 0, []
