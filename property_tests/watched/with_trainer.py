@@ -7,6 +7,7 @@ import torch
 import transformers
 
 name, fields = sys.argv[1], {key: json.loads(value) for key, value in (each.split("=", 1) for each in sys.argv[2:])}
+is_patched = fields.pop("patched", False)
 torch.manual_seed(0)
 sizes = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
 if "/" in name:
@@ -16,6 +17,10 @@ if "/" in name:
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
 else:
     model = getattr(transformers, name)(getattr(transformers, name).config_class(**sizes, initializer_range=0.3))
+if is_patched:
+    import isoloss.ops
+
+    isoloss.ops.patch(model)
 
 
 def sample():

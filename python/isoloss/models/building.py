@@ -88,6 +88,13 @@ def as_given(builder: Builder) -> nn.Module:
         return builder().float()
 
 
+def unpatched(model: nn.Module) -> nn.Module:
+    """Undoes `isoloss.ops.patch`, since a reference must not run the code that it is to judge."""
+    for module in model.modules():
+        module.__class__ = getattr(type(module), "_isoloss_base", type(module))
+    return model
+
+
 def adapted(model: Any, style: str) -> nn.Module:
     _switch_off_randomness(model)
     if is_hugging_face(model) and "ForSequenceClassification" in type(model).__name__:

@@ -12,6 +12,8 @@ from isoloss.ops.cross_entropies import (
     token_log_probs,
     vocab_parallel_cross_entropy,
 )
+from isoloss.ops.linear_log_probs import linear_token_log_probs
+from isoloss.ops.patching import patch
 from isoloss.ops.rlhf import PairwiseReward, pairwise_reward_loss, ppo_actor_loss, ppo_critic_loss
 from isoloss.ops.scaling import Unscaled, unscale_check_norm, update_scale
 
@@ -24,7 +26,9 @@ __all__ = [
     "cross_entropy",
     "cross_entropy_and_grad",
     "linear_cross_entropy",
+    "linear_token_log_probs",
     "pairwise_reward_loss",
+    "patch",
     "ppo_actor_loss",
     "ppo_critic_loss",
     "token_log_probs",

@@ -116,7 +116,7 @@ def _require_task(model: nn.Module, style: str) -> None:
 
 
 def _prepare_with(builder: building.Builder, models: Mapping[str, Any], style: str, origin: str) -> dict[str, Any]:
-    model = building.as_given(builder)
+    model = building.unpatched(building.as_given(builder))
     _require_task(model, style)
     style = "hf" if style == "scores" else style
     # Other subjects take their own loss from the logits, and only a language model's loss has the router's in it.
@@ -184,7 +184,7 @@ def _evaluate(request: Mapping[str, Any], is_exact: bool) -> dict[str, Any]:
     assert left is not None
     dtype = torch.float64 if is_exact and left.has_float64 else torch.float32
     if dtype not in _models:
-        _models[dtype] = left.model().to(dtype)
+        _models[dtype] = building.unpatched(left.model()).to(dtype)
     model = _models[dtype]
     if not left.sample_size:
         weights.load(model, request["weights"])
