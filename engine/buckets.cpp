@@ -2,9 +2,19 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
 #include <map>
 
 namespace isoloss::engine {
+namespace {
+
+// Each tensor starts at a multiple of 16 bytes, so that one of an odd size leaves the kernels their vector loads.
+int64_t padded_size(const at::Tensor& tensor) {
+  const int64_t unit = std::max<int64_t>(1, 16 / tensor.element_size());
+  return (tensor.numel() + unit - 1) / unit * unit;
+}
+
+}  // namespace
 
 std::vector<Bucket> buckets_of(const std::vector<at::Tensor>& tensors, int64_t max_bytes) {
   struct Open {
@@ -29,7 +39,7 @@ std::vector<Bucket> buckets_of(const std::vector<at::Tensor>& tensors, int64_t m
 
 at::Tensor flat_buffer(const Bucket& bucket) {
   int64_t size = 0;
-  for (const at::Tensor& tensor : bucket) size += tensor.numel();
+  for (const at::Tensor& tensor : bucket) size += padded_size(tensor);
   return at::empty({size}, bucket.front().options());
 }
 
@@ -38,7 +48,7 @@ std::vector<at::Tensor> views_of(const at::Tensor& flat, const Bucket& bucket) {
   int64_t offset = 0;
   for (const at::Tensor& tensor : bucket) {
     views.push_back(flat.narrow(0, offset, tensor.numel()).view(tensor.sizes()));
-    offset += tensor.numel();
+    offset += padded_size(tensor);
   }
   return views;
 }

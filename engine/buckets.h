@@ -16,7 +16,7 @@ std::vector<Bucket> buckets_of(const std::vector<at::Tensor>& tensors, int64_t m
 // Uninitialized room for the bucket.
 at::Tensor flat_buffer(const Bucket& bucket);
 
-// Views of consecutive parts of `flat`, shaped like the bucket's tensors.
+// Views of consecutive, aligned parts of `flat`, shaped like the bucket's tensors.
 std::vector<at::Tensor> views_of(const at::Tensor& flat, const Bucket& bucket);
 
 }  // namespace isoloss::engine

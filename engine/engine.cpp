@@ -36,7 +36,7 @@ void Engine::begin_step(Window window) {
               "begin_step: the optimizer must keep its ", master_weights().size(), " parameters, but now has ",
               held.size(), " that differ; make a new engine for it");
   peers_->check_same(window);
-  shares_.emplace(*group_, std::move(window), device());
+  shares_.emplace(*group_, axes_.context, std::move(window), device());
   updater_.weights().clear_gradients();
 }
 
@@ -52,13 +52,10 @@ at::Tensor Engine::scale_loss(const at::Tensor& mean) const {
 
 at::Tensor Engine::backward(const Losses& losses) {
   const c10::AutoGradMode with_grad(true);
-  const at::Tensor share = open_step("backward").next("backward", losses);
-  shares_->check_attached("backward", losses);
-
-  backward_share(share, losses, scaler().scale(), axes_);
+  const at::Tensor share = open_step("backward").backward("backward", losses, scaler().scale());
   updater_.weights().collect_gradients();
   shares_->advance(losses);
-  return share.detach();
+  return share;
 }
 
 at::Tensor Engine::backward(const Loss& loss) { return backward(open_step("backward").named("backward", loss)); }

@@ -49,15 +49,35 @@ void check_divisor(const char* op, const Term& term, size_t index, const Loss& l
   }
 }
 
+std::vector<std::vector<int64_t>> counts_over(const GroupHandle& context, const Window& window, at::Device device) {
+  std::vector<std::vector<int64_t>> sums;
+  for (const Term& term : window.terms()) sums.push_back(term.counts);
+  if (!context || context->getSize() == 1) return sums;
+  TORCH_CHECK_VALUE(same_on_all_ranks(*context, std::to_string(window.length()), device),
+                    "begin_step: the context ranks must have as many micro-batches, but they differ; rank ",
+                    context->getRank(), " has ", window.length());
+  for (size_t i = 0; i < sums.size(); ++i) {
+    TORCH_CHECK_VALUE(window.terms()[i].reduction != Reduction::kBatchMean, "begin_step: '", window.terms()[i].name,
+                      "' must not be a batch mean, which would average the means of uneven slices; give a weighted "
+                      "mean, with each slice's part of its micro-batch's targets");
+    if (sums[i].empty()) continue;
+    const at::Tensor sum = all_reduce(*context, at::tensor(sums[i]).to(device)).cpu();
+    sums[i].assign(sum.const_data_ptr<int64_t>(), sum.const_data_ptr<int64_t>() + sum.numel());
+  }
+  return sums;
+}
+
 }  // namespace
 
-Shares::Shares(c10d::ProcessGroup& replicas, Window window, at::Device device)
+Shares::Shares(c10d::ProcessGroup& replicas, const GroupHandle& context, Window window, at::Device device)
     : window_(std::move(window)), device_(device), means_(names_of(window_), device) {
   const std::string terms = describe_terms(window_);
   TORCH_CHECK_VALUE(same_on_all_ranks(replicas, terms, device),
                     "begin_step: all ranks must give the same terms, with one reduction and one weight for each, but "
                     "they differ; rank ",
                     replicas.getRank(), " has ", terms);
+
+  counts_of_slices_ = counts_over(context, window_, device);
 
   std::vector<double> counts;
   for (const Term& term : window_.terms()) {
@@ -106,12 +126,21 @@ at::Tensor Shares::next(const char* op, const Losses& losses) const {
   return sum.defined() ? sum : at::zeros({}, at::device(device_).dtype(at::kFloat));
 }
 
-void Shares::check_attached(const char* op, const Losses& losses) const {
-  for (const Term& term : window_.terms()) {
-    if (next_count(op, term) == 0 || term.weight == 0) continue;
-    TORCH_CHECK_VALUE(losses.at(term.name).mean.requires_grad(), op, ": '", term.name,
+at::Tensor Shares::backward(const char* op, const Losses& losses, double scale) const {
+  const at::Tensor share = next(op, losses);
+  at::Tensor root = share;
+  for (size_t i = 0; i < window_.terms().size(); ++i) {
+    const Term& term = window_.terms()[i];
+    if (counts_of_slices_[i][done_] == 0 || term.weight == 0) continue;
+    const auto given = losses.find(term.name);
+    TORCH_CHECK_VALUE(given != losses.end(), op, ": micro-batch ", done_, " must have a loss for '", term.name,
+                      "', since another context rank has targets and needs this one's backward pass, but has none");
+    TORCH_CHECK_VALUE(given->second.mean.requires_grad(), op, ": '", term.name,
                       "' must require a gradient, but is detached");
+    if (term.counts[done_] == 0) root = root + given->second.mean * 0;
   }
+  if (root.requires_grad()) root.backward(at::full_like(root, scale));
+  return share.detach();
 }
 
 void Shares::advance(Losses losses) {
@@ -142,15 +171,6 @@ int64_t Shares::next_count(const char* op, const Term& term) const {
   TORCH_CHECK(done_ < length(), op, ": all ", done_,
               " micro-batches of the window have been through `backward`; call `step`");
   return term.counts[done_];
-}
-
-void backward_share(const at::Tensor& share, const Losses& losses, double scale, const Axes& axes) {
-  at::Tensor root = share;
-  // The other slices need this rank in the collectives of every term's backward pass, even if it has no target there.
-  if (axes.context && axes.context->getSize() > 1) {
-    for (const auto& [name, loss] : losses) root = root + loss.mean * 0;
-  }
-  if (root.requires_grad()) root.backward(at::full_like(root, scale));
 }
 
 }  // namespace isoloss::engine

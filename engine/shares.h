@@ -24,7 +24,8 @@ struct StepLoss {
 class Shares {
  public:
   // Every replica calls this. It adds up their counts, so that each micro-batch's share is known beforehand.
-  Shares(c10d::ProcessGroup& replicas, Window window, at::Device device);
+  // `context` holds those among them that have other slices of the same micro-batches, and may be null.
+  Shares(c10d::ProcessGroup& replicas, const GroupHandle& context, Window window, at::Device device);
 
   // The next micro-batch's losses, for a window of one term.
   Losses named(const char* op, const at::Tensor& mean) const;
@@ -33,8 +34,9 @@ class Shares {
   // The next micro-batch's share of the step's loss, in fp32 or better.
   at::Tensor next(const char* op, const Losses& losses) const;
 
-  // Throws if a loss that the next share depends on is detached.
-  void check_attached(const char* op, const Losses& losses) const;
+  // Runs the next micro-batch's backward pass, and returns its share. The fp16 factor enters as the gradient's seed, so
+  // no loss ever holds it.
+  at::Tensor backward(const char* op, const Losses& losses, double scale) const;
 
   // Adds the losses that `next` has accepted to their terms' means, and moves on by one micro-batch.
   void advance(Losses losses);
@@ -50,12 +52,10 @@ class Shares {
 
   Window window_;
   at::Device device_;
-  std::vector<double> counts_per_rank_;  // each term's count over all ranks, divided by their number
+  std::vector<double> counts_per_rank_;                 // each term's count over all ranks, divided by their number
+  std::vector<std::vector<int64_t>> counts_of_slices_;  // for each term and micro-batch, over the context ranks
   RunningMeans means_;
   size_t done_ = 0;
 };
-
-// The backward pass of a micro-batch's share. The fp16 factor enters as the gradient's seed, so no loss ever holds it.
-void backward_share(const at::Tensor& share, const Losses& losses, double scale, const Axes& axes);
 
 }  // namespace isoloss::engine

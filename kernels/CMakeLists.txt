@@ -9,6 +9,10 @@ if(NOT ISOLOSS_GPU_CHECK)
   target_link_libraries(isoloss_kernels PRIVATE hwy::hwy)
   # The kernels see one element as a float, as an integer and as half of a wider one.
   target_compile_options(isoloss_kernels PRIVATE -fno-strict-aliasing)
+  # On x86, GCC otherwise emits the exponentials' long chains one after another.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    set_source_files_properties(cpu/cross_entropy.cpp PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
+  endif()
   target_sources(isoloss_ops PRIVATE torch/device_cpu.cpp torch/threads.cpp)
 
   # at::parallel_for expands to OpenMP in its caller. One file gets the flag, since it rules out the precompiled header.

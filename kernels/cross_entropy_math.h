@@ -15,11 +15,6 @@ namespace isoloss::kernels {
 // The maximum is finite, so that logits of -inf add 0 to the sum and not NaN.
 ISOLOSS_PORTABLE RowStats no_stats() { return {-FLT_MAX, 0, 0, 0}; }
 
-// Whether the logits are needed for nothing but their softmax.
-ISOLOSS_PORTABLE bool is_plain(const Objective& objective) {
-  return objective.label_smoothing == 0 && objective.softcap == 0;
-}
-
 ISOLOSS_PORTABLE float weight_of(const Objective& objective, int64_t index) {
   return objective.weight ? objective.weight[index] : 1.0F;
 }

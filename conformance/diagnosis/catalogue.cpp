@@ -33,7 +33,7 @@ constexpr auto kFaults = std::to_array<Fault>({
      "Divide in exactly one place, whatever the model returns."},
     {"world-factor", "The result is off by the world size.",
      "With a global token count, multiply by the world size once if the ranks' gradients are averaged, and not at all "
-     "if they are summed."},
+     "if they are summed. Tensor ranks share their targets, so neither count nor multiply over them."},
     {"count-before-shift", "The divisor counts each row's first label, which nothing predicts.",
      "Count labels[:, 1:]."},
     {"short-window-divisor", "A short last window is divided by the full accumulation count.",
@@ -107,9 +107,11 @@ constexpr auto kFaults = std::to_array<Fault>({
      "Route a value to every stage that reads it, or relay it through those between."},
     {"scaled-per-stage", "Each stage repeats the accumulation scaling.", "Scale the loss once, on the last stage."},
     {"replicated-gradient-partial",
-     "A weight that every tensor or context rank holds whole, such as a norm's, gets the gradient of only some "
-     "positions.",
-     "Sum its gradient over those ranks before the step."},
+     "A weight that every tensor or context rank holds whole, such as a norm's, gets only a part of its "
+     "gradient.",
+     "If it sees only some positions, sum its gradient over those ranks before the step. Before a layer that is split "
+     "by "
+     "columns, sum the gradient of the input."},
     {"context-count", "The targets are miscounted when a sequence is split over ranks.",
      "Count the targets of each slice, add the counts up over context ranks and replicas, and divide once."},
     {"context-edge", "The labels are shifted after slicing, so the target at each slice's edge is lost or misplaced.",

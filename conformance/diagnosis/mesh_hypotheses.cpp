@@ -71,9 +71,18 @@ bool has_partial_gradients(const Trial& trial) {
   });
 }
 
+// A split layer whose input's gradient is not summed spoils every gradient before it, in each rank's own way.
+bool has_copies_apart(const Trial& trial) {
+  const double tolerance = 2 * update_tolerance(trial, 0, norm(trial.expected[0].update));
+  return !judge_loss(trial).fails() && distance(observed_update(trial, 0, 0), observed_update(trial, 0, 1)) > tolerance;
+}
+
 bool replicated_gradient_partial(const FailedTrial& failed) {
-  return is_wrong_value(failed) && failed.judgement.aspect != Aspect::kLoss &&
-         on_either_axis(failed, has_partial_gradients);
+  // From the second step on, copies that have parted spoil the loss too.
+  const bool may_be_it =
+      is_wrong_value(failed) && (failed.judgement.aspect != Aspect::kLoss || failed.c().steps.size() > 1);
+  return may_be_it &&
+         (on_either_axis(failed, has_partial_gradients) || on_probes(failed, MeshAxis::kTensor, has_copies_apart));
 }
 
 // Each context rank counts the whole sequence, and these counts are added up.

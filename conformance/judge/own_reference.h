@@ -14,7 +14,7 @@ class OwnReference : public Oracle {
   OwnReference(Subject& subject, Oracle& model, Seconds timeout)
       : subject_(subject), model_(model), timeout_(timeout) {}
 
-  Trial run_trial(const Case& c, const RunOptions& options);
+  Trial run_trial(const Case& drawn, const RunOptions& options);
 
   // With those that the subject adds, such as an adapter's.
   Weights initial_weights(const Case& c) override;

@@ -30,7 +30,8 @@ struct TokenLoss {
   double sequence_sum = 0;  // of the sequences' means
   double loss_error = 0;    // how far those sums may be off
   std::vector<uint32_t> samples;
-  int shift = -1;  // how many places on each label stands in the inputs; -1 if nowhere
+  uint32_t label_digest = 0;  // of all its targets
+  int shift = -1;             // how many places on each label stands in the inputs; -1 if nowhere
   bool is_shift_sure = false;
   bool is_vocabulary_split = false;  // over tensor ranks
   bool has_own_labels_only = false;  // in the sums of losses, so those of the tensor ranks add up

@@ -94,7 +94,9 @@ void fit_factors(FittedStep& step, std::vector<Vector> passes, const Vector& las
   const auto fit =
       std::ranges::find_if(fits, [&](const LinearFit& each) { return each.residual <= std::max(kExact, 3 * least); });
   if (fit == fits.end() || !(fit->residual <= kNoisy) || step.lost_to_rounding > 0) {
-    step.problem = "the gradient that the optimizer got is no weighted sum of the backward passes' gradients";
+    step.problem =
+        "the gradient that the optimizer got is no weighted sum of the backward passes' gradients, as when only some "
+        "parameters' are summed over ranks";
     return;
   }
   step.is_even = fit != fits.end() - 1;

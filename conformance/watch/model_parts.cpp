@@ -39,7 +39,8 @@ bool is_earlier_stage(const RankTrace& rank) {
 
 bool has_same_loss(const Pass& a, const Pass& b) {
   const auto is_same = [&](const TokenLoss& x, const TokenLoss& y) {
-    return x.targets == y.targets && (std::isfinite(a.total) || x.samples == y.samples);
+    return x.targets == y.targets && x.label_digest == y.label_digest &&
+           (std::isfinite(a.total) || x.samples == y.samples);
   };
   return !(std::abs(a.total - b.total) > 1e-6 * std::abs(a.total)) && std::ranges::equal(a.losses, b.losses, is_same);
 }
@@ -96,6 +97,11 @@ RankTrace joined(const Job& peers) {
 }
 
 }  // namespace
+
+bool get_other_gradients(const Update& first, const Update& peer, size_t parameter) {
+  return !(distance_between(part_of(first.gradient, first, parameter), part_of(peer.gradient, peer, parameter)) <
+           kSame);
+}
 
 ModelParts::ModelParts(const Job& job) : whole_(job), replicas_(job) {
   if (!job.is_whole() || std::ranges::any_of(job.ranks, [](const RankTrace* rank) { return rank->updates.empty(); }))

@@ -11,6 +11,9 @@
 
 namespace isoloss::conformance {
 
+// Whether two peers' optimizers got gradients for this parameter that differ by more than rounding, or were not seen.
+bool get_other_gradients(const Update& first, const Update& peer, size_t parameter);
+
 class ModelParts {
  public:
   explicit ModelParts(const Job& job);

@@ -58,30 +58,37 @@ std::optional<Result> clipped_apart(const Job& job) {
   return std::nullopt;
 }
 
-// Shards may start equal too, as biases do at 0 and a few scales at 1. So it is a fault only if no copy is left.
-std::optional<Result> copies_parted(const Job& peers) {
-  const auto& [key, first] = *peers.first().updates.begin();
-  FittedStep step;
-  for (const RankTrace* peer : peers.ranks) {
-    const auto update = peer->updates.find(key);
-    if (update == peer->updates.end() || update->second.weights_before.size() != first.sizes.size())
-      return std::nullopt;
-    step.ranks.push_back(&update->second);
-  }
-  size_t parted = 0;
-  for (size_t i = 0; i < first.sizes.size(); ++i) {
-    if (first.weights_before[i] == 0 || differ(step, &Update::weights_before, i)) continue;
-    if (differ(step, &Update::weights_after, i)) {
-      parted += first.weights_before[i] > 1 ? 1 : 0;
-    } else if (first.weights_after[i] != first.weights_before[i]) {
-      return std::nullopt;
+// What became of the weights that all tensor peers had equal.
+struct Copies {
+  size_t parted = 0;  // after other gradients. Those that were all 0 do not count.
+  const Update* first_parting = nullptr;
+  bool is_any_left = true;  // that has been trained
+};
+
+// It stops at the first step that leaves no copy. The later layers' copies part a step after the earlier ones'.
+Copies copies_of(const Job& peers) {
+  Copies copies;
+  const Update& start = peers.first().updates.begin()->second;
+  for (const auto& [key, first] : peers.first().updates) {
+    if (first.optimizer != start.optimizer) continue;
+    FittedStep step;
+    for (const RankTrace* peer : peers.ranks) {
+      const auto update = peer->updates.find(key);
+      if (update == peer->updates.end() || update->second.weights_before.size() != start.sizes.size()) return copies;
+      step.ranks.push_back(&update->second);
     }
+    size_t left = 0;
+    for (size_t i = 0; i < first.sizes.size(); ++i) {
+      if (first.weights_before[i] == 0 || differ(step, &Update::weights_before, i)) continue;
+      if (!differ(step, &Update::weights_after, i)) {
+        left += first.weights_after[i] != start.weights_before[i] ? 1 : 0;
+      } else if (first.weights_before[i] > 1 && get_other_gradients(first, *step.ranks.back(), i)) {
+        if (copies.parted++ == 0) copies.first_parting = &first;
+      }
+    }
+    if (copies.parted > 0 && left == 0) return {copies.parted, copies.first_parting, false};
   }
-  if (parted == 0) return std::nullopt;
-  return failed("replicas",
-                fmt::format("step {}: {} that all tensor ranks held whole got another gradient on each{}", first.step,
-                            reports::counted(parted, "weight"), called_at(first.passes.back().line)),
-                {"replicated-gradient-partial"});
+  return copies;
 }
 
 }  // namespace
@@ -89,13 +96,25 @@ std::optional<Result> copies_parted(const Job& peers) {
 Result judge_model_parts(Evidence& evidence) {
   const ModelParts& parts = evidence.parts;
   if (!parts.is_split()) return declined("there are neither stages nor tensor ranks");
-  if (const auto finding = parts.tensor_ranks() > 1 ? copies_parted(parts.peers().front()) : std::nullopt)
-    return *finding;
+  const Copies copies = parts.tensor_ranks() > 1 ? copies_of(parts.peers().front()) : Copies{};
+  // Shards may start equal too, as a few scales do at 1. So it is a fault only if no copy is left.
+  if (!copies.is_any_left) {
+    const Update& first = *copies.first_parting;
+    return failed(
+        "replicas",
+        fmt::format("from step {} on, {} that all tensor ranks held whole got another gradient on each{}", first.step,
+                    reports::counted(copies.parted, "weight"), called_at(first.passes.back().line)),
+        {"replicated-gradient-partial"});
+  }
   if (const auto finding = clipped_apart(parts.whole())) return *finding;
   const auto is_clipped = [](const FittedStep& step) { return clipping_of(*step.ranks.front()) < 1; };
   if (std::ranges::any_of(evidence.steps, is_clipped))
     return passed(evidence.steps.size(), "all parts were clipped alike");
   if (parts.tensor_ranks() == 1) return declined("no step was seen to be clipped");
+  if (copies.parted > 0) {
+    return declined(reports::counted(copies.parted, "weight") +
+                    " started equal on the tensor ranks and parted, which is right for shards and wrong for copies");
+  }
   return passed(1, "the tensor ranks' copies did not part");
 }
 

@@ -46,7 +46,8 @@ std::string why_unreadable(const FittedStep& step) {
     }
   }
   if (has_loss && std::ranges::all_of(is_read, [](const auto& line) { return line.second.size() == 1; })) return "";
-  return "the loss is no cross-entropy, or it is compiled or fused so that its logits and labels do not show; `isoloss "
+  return "no cross-entropy showed in some backward pass: the loss is another, or is compiled or fused, or a pipeline "
+         "splits that pass; `isoloss "
          "vary` compares the script with itself under other splits";
 }
 
@@ -259,12 +260,25 @@ bool may_add_up(const Evidence& evidence, const Term& term) {
          });
 }
 
+// Whether every weight is off by one factor that is both a window's length and the world size.
+bool is_off_by_either_count(const Steps& steps) {
+  return std::ranges::all_of(steps, [](const TermStep& step) {
+    const auto is_off = [&](const Share& share) {
+      const double weight = share.weight() * step.count();
+      return share.count == 0 || std::abs((std::max(weight, 1 / weight) / step.length()) - 1) <= 2 * step.tolerance;
+    };
+    return step.length() > 1 && step.length() == std::ssize(step.fit->ranks) &&
+           std::ranges::all_of(step.shares, is_off);
+  });
+}
+
 Result verdict_on(Evidence& evidence, const std::vector<Term>& terms) {
   const Term& main = terms.front();
   if (!main.ruling.faults.empty() && may_add_up(evidence, main)) {
     evidence.main_term.clear();
     return declined(
-        "each tensor rank's loss is divided by their number, which is right only if their gradients add up");
+        "several ranks have one loss, and each one's gradient is divided by their number; that is right only if those "
+        "gradients add up in the script's own collectives");
   }
   if (!main.ruling.faults.empty()) {
     // A term that was left undivided outweighs the one that was divided.
@@ -273,7 +287,10 @@ Result verdict_on(Evidence& evidence, const std::vector<Term>& terms) {
     };
     // A log that follows these weights has the same cause, and takes its name from here.
     if (std::ranges::any_of(terms, is_whole)) evidence.ruling.faults = {"aux-loss-scale"};
-    return wrong_weights(main, evidence.ruling.faults);
+    Result result = wrong_weights(main, evidence.ruling.faults);
+    if (is_off_by_either_count(main.steps))
+      result.message += "; a window has as many micro-batches as there are ranks, so world-factor would look the same";
+    return result;
   }
   if (!main.ruling.is_right() && evidence.reduction.empty()) {
     return declined(

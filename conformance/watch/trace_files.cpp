@@ -23,7 +23,7 @@ void from_json(const Json& json, Sketch& sketch) {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TokenLoss, classes, is_16_bit, divides_by_zero, positions, targets,
                                                 rows, sequences, mass, spread, sequence_spread, loss_sum, own_sum,
-                                                sequence_sum, loss_error, samples, shift, is_shift_sure,
+                                                sequence_sum, loss_error, samples, label_digest, shift, is_shift_sure,
                                                 is_vocabulary_split, has_own_labels_only)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Pass, line, losses, total, is_total_16_bit, is_gradient_16_bit, scale, by_sequence,
                                    is_causal, gradient)

@@ -48,11 +48,12 @@ void check_same_options(Grid& grid, const PipelineOptions& options) {
   const std::string place = c10::str(grid.stage(), " of ", grid.stages().getSize());
   const bool across_stages = same_on_all_ranks(grid.stages(), settings, grid.device());
   const bool across_replicas = same_on_all_ranks(grid.replicas(), settings, grid.device());
+  const bool across_peers = !options.axes.tensor || same_on_all_ranks(*options.axes.tensor, settings, grid.device());
   const bool same_place = same_on_all_ranks(grid.replicas(), place, grid.device());
   grid.together("Pipeline", [&] {
     TORCH_CHECK_VALUE(options.bucket_bytes > 0, "bucket_bytes must be positive, but is ", options.bucket_bytes);
-    TORCH_CHECK_VALUE(across_stages && across_replicas, "all ranks must give the same options, but they differ; ",
-                      grid.label(), " has ", settings);
+    TORCH_CHECK_VALUE(across_stages && across_replicas && across_peers,
+                      "all ranks must give the same options, but they differ; ", grid.label(), " has ", settings);
     TORCH_CHECK_VALUE(same_place, "the ranks of `replicas` must run the same stage, but not all run stage ", place);
   });
 }
@@ -98,9 +99,7 @@ void Pipeline::State::backward_from_loss(Shares& shares, const Values& values) c
     arguments[name] = value.is_leaf() ? value.clone() : value;
   }
   const Losses losses = objective.losses(arguments);
-  const at::Tensor share = shares.next("loss", losses);
-  shares.check_attached("loss", losses);
-  backward_share(share, losses, updater->scaler().scale(), options.axes);
+  shares.backward("loss", losses, updater->scaler().scale());
   shares.advance(losses);
 }
 
@@ -185,7 +184,7 @@ StepResult Pipeline::step(const std::vector<Values>& micro_batches, const std::o
   pipeline::StageWork work{.stage = s.stage, .after_backward = [&] { updater.weights().collect_gradients(); }};
   grid.together("step", [&] {
     if (!grid.is_last()) return;
-    shares.emplace(grid.replicas(), plan->window, grid.device());
+    shares.emplace(grid.replicas(), s.options.axes.context, plan->window, grid.device());
     work.backward_from_loss = [&](const Values& values) { s.backward_from_loss(*shares, values); };
   });
 

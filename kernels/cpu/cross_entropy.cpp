@@ -178,6 +178,10 @@ void fused_row(const RowArgs& args, int64_t row, float* kept, float* block_maxim
   const RowGradient gradient = row_gradient(args, row, args.stats[row]);
   if (!is_finite(gradient)) return write_gradient<T>(args, row);
 
+  // Writing asks nothing of memory, so half of the next row is fetched meanwhile. More would push this one out of L2.
+  const bool is_followed = row + 1 < args.rows && args.targets[row + 1] != kIgnoredRow;
+  const T* next = is_followed ? args.logits.row<const T>(row + 1).data : nullptr;
+
   // Backwards, since the last blocks are the likeliest to be in the nearest cache.
   float max = gradient.max;
   float factor = gradient.factor;
@@ -187,7 +191,9 @@ void fused_row(const RowArgs& args, int64_t row, float* kept, float* block_maxim
       factor = static_cast<float>(gradient.factor * std::exp(double{max} - gradient.max));
     }
     const int64_t first = block * block_size();
-    write_kept(kept + first, std::min(block_size(), out.size - first), {factor, gradient.uniform}, out.data + first);
+    const int64_t count = std::min(block_size(), out.size - first);
+    if (is_followed) next = prefetch_to_l2(next, count / 2);
+    write_kept(kept + first, count, {factor, gradient.uniform}, out.data + first);
   }
   write_target(args, row, gradient, out);
 }

@@ -13,6 +13,15 @@
 HWY_BEFORE_NAMESPACE();
 namespace isoloss::kernels::cpu::HWY_NAMESPACE {
 
+// Both keep a NaN.
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSSE3  // x86 gives the second operand if one is NaN.
+HWY_INLINE Floats at_least(float bound, Floats x) { return hn::Max(floats(bound), x); }
+HWY_INLINE Floats at_most(float bound, Floats x) { return hn::Min(floats(bound), x); }
+#else
+HWY_INLINE Floats at_least(float bound, Floats x) { return hn::IfThenElse(hn::Lt(x, floats(bound)), floats(bound), x); }
+HWY_INLINE Floats at_most(float bound, Floats x) { return hn::IfThenElse(hn::Gt(x, floats(bound)), floats(bound), x); }
+#endif
+
 // exp(x) = power * 2^fraction, with |fraction| <= 1/2.
 struct Reduced {
   Floats power;
@@ -21,12 +30,7 @@ struct Reduced {
 
 // For x <= 0. The power is 0 where it would not be a normal number, and NaN gives a fraction of NaN.
 HWY_INLINE Reduced reduce(Floats x) {
-  const Floats lowest = floats(-88.F);
-#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSSE3
-  x = hn::Max(lowest, x);  // x86 gives the second operand if one is NaN.
-#else
-  x = hn::IfThenElse(hn::Lt(x, lowest), lowest, x);
-#endif
+  x = at_least(-88.F, x);
   // Adding 1.5 * 2^23 rounds to an integer n, and leaves the biased exponent of 2^n in the lowest bits.
   const Floats rounder = floats(0x1.8p23F + 127);
   const Floats log2_e = floats(1.44269504F);
@@ -46,18 +50,20 @@ HWY_INLINE Floats exp_nonpositive(Floats x) {
   return hn::Mul(hn::MulAdd(series, fraction, floats(1.F)), power);
 }
 
-// Through exp(-2|x|) - 1, which keeps its relative accuracy near 0.
-HWY_INLINE Floats hyperbolic_tangent(Floats x) {
-  const auto [power, fraction] = reduce(hn::Mul(hn::Abs(x), floats(-2.F)));
-  // The Taylor series of 2^fraction - 1.
-  Floats series = hn::MulAdd(floats(1.52527338e-5F), fraction, floats(1.54035304e-4F));
-  series = hn::MulAdd(series, fraction, floats(1.33335581e-3F));
-  series = hn::MulAdd(series, fraction, floats(9.61812911e-3F));
-  series = hn::MulAdd(series, fraction, floats(5.55041087e-2F));
-  series = hn::MulAdd(series, fraction, floats(0.240226507F));
-  series = hn::MulAdd(series, fraction, floats(0.693147181F));
-  const Floats less_one = hn::MulAdd(hn::Mul(series, fraction), power, hn::Sub(power, floats(1.F)));
-  return hn::CopySign(hn::Div(less_one, hn::Add(less_one, floats(2.F))), x);
+// cap * tanh(z / cap). It is exactly the cap, or its negative, once tanh rounds to 1.
+HWY_INLINE Floats softly_capped(Floats z, float cap, float inverse_cap) {
+  const Floats x = hn::Mul(z, floats(inverse_cap));
+  const Floats square = hn::Min(hn::Mul(x, x), floats(144.F));
+  // The minimax quotient for tanh(x) / x up to 9, whose relative error is 3.2e-7 in fp32. Past that it is too large.
+  Floats above = hn::MulAdd(floats(1.34198279e-8F), square, floats(2.06612676e-5F));
+  Floats below = hn::MulAdd(floats(7.80473215e-7F), square, floats(3.29103874e-4F));
+  above = hn::MulAdd(above, square, floats(3.49899638e-3F));
+  below = hn::MulAdd(below, square, floats(2.58902069e-2F));
+  above = hn::MulAdd(above, square, floats(0.133839801F));
+  below = hn::MulAdd(below, square, floats(0.46717301F));
+  above = hn::MulAdd(above, square, floats(1.F));
+  below = hn::MulAdd(below, square, floats(1.F));
+  return at_most(cap, at_least(-cap, hn::Mul(z, hn::Div(above, below))));
 }
 
 }  // namespace isoloss::kernels::cpu::HWY_NAMESPACE

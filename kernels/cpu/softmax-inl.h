@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <limits>
+#include <type_traits>
 
 #include "isoloss/kernels/cpu/exp-inl.h"
 #include "isoloss/kernels/cpu/load_store-inl.h"
@@ -34,6 +35,13 @@ HWY_INLINE void prefetch_next_block(const T* position) {
   for (int64_t byte = 0; byte < 4 * lanes() * int64_t{sizeof(T)}; byte += kCacheLine) {
     hwy::Prefetch(reinterpret_cast<const T*>(ahead + byte));
   }
+}
+
+// Returns their end.
+template <class T>
+HWY_INLINE const T* prefetch_to_l2(const T* from, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(from + i, 0, 2);
+  return from + count;
 }
 
 // A maximum may miss a NaN, or be one. Either way the sum is NaN.
@@ -88,9 +96,7 @@ struct Capped {
   float softcap;
   float inverse = 1 / softcap;
 
-  HWY_INLINE Floats operator()(Floats z) const {
-    return hn::Mul(hyperbolic_tangent(hn::Mul(z, floats(inverse))), floats(softcap));
-  }
+  HWY_INLINE Floats operator()(Floats z) const { return softly_capped(z, softcap, inverse); }
   // As a product of two factors, the slope is exactly 0 at the cap.
   HWY_INLINE Floats times_slope(Floats value, Floats capped) const {
     const Floats below = hn::Mul(hn::Sub(floats(softcap), capped), floats(inverse));
@@ -102,24 +108,32 @@ struct Capped {
 template <bool kKeep, class T, class Cap>
 HWY_INLINE float block_sum_exp(const T* block, int64_t count, Cap cap, float block_max, float* kept) {
   const Floats max = floats(block_max);
-  const auto term = [&](Floats logit, int64_t i) HWY_ATTR {
-    const Floats z = cap(logit);
+  const auto term = [&](Floats z, int64_t i) HWY_ATTR {
     const Floats value = exp_nonpositive(hn::Sub(z, max));
     if (kKeep) store(cap.times_slope(value, z), kept + i);
     return value;
   };
+  // The cap has a loop of its own. Together with the exponential, its chain is too long for the processor to overlap.
+  constexpr bool kCaps = std::is_same_v<Cap, Capped>;
+  HWY_ALIGN float capped[kCaps ? kBlockVectors * kMaxLanes : 1];
+  for (int64_t i = 0; kCaps && i + 2 * lanes() <= count; i += 2 * lanes()) {
+    const auto [a, b] = load_two(block + i);
+    store_two({cap(a), cap(b)}, capped + i);
+  }
+  const auto two_at = [&](int64_t i) HWY_ATTR { return kCaps ? load_two(capped + i) : load_two(block + i); };
+
   Floats sum = floats(0);
   int64_t i = 0;
   for (; i + 4 * lanes() <= count; i += 4 * lanes()) {
     prefetch_next_block(block + i);
-    const auto [a, b] = load_two(block + i);
-    const auto [c, d] = load_two(block + i + 2 * lanes());
+    const auto [a, b] = two_at(i);
+    const auto [c, d] = two_at(i + 2 * lanes());
     const Floats first = hn::Add(term(a, i), term(b, i + lanes()));
     sum = hn::Add(sum, hn::Add(first, hn::Add(term(c, i + 2 * lanes()), term(d, i + 3 * lanes()))));
   }
   for (; i < count; i += lanes()) {
     const int64_t part = std::min(lanes(), count - i);
-    const Floats terms = term(load_part(block + i, part, kMinusInfinity), i);
+    const Floats terms = term(cap(load_part(block + i, part, kMinusInfinity)), i);
     sum = hn::Add(sum, hn::IfThenElseZero(hn::FirstN(kFloats, static_cast<size_t>(part)), terms));
   }
   return hn::GetLane(hn::SumOfLanes(kFloats, sum));

@@ -38,6 +38,7 @@ struct Shape {
   int64_t blocks;
   int threads;
   size_t shared_bytes;
+  int cluster = 1;  // how many adjacent blocks start together
 };
 
 // Waits for nothing and allocates nothing, so it can be captured in a CUDA graph.
@@ -46,7 +47,7 @@ void launch(void (*kernel)(Args), Shape shape, const Queue& queue, const Args& a
   static_assert(sizeof(Args) <= 4096, "older drivers take no longer arguments");
   constexpr size_t kSharedWithoutAsking = 48 << 10;
   if (shape.blocks == 0) return;
-  if (shape.blocks > INT_MAX) throw std::runtime_error("isoloss: CUDA: a kernel takes at most 2^31 - 1 rows");
+  if (shape.blocks > INT_MAX) throw std::runtime_error("isoloss: CUDA: a kernel takes at most 2^31 - 1 blocks");
   if (shape.shared_bytes > kSharedWithoutAsking) {
     // Always the device's limit, so that launches from several threads do not lower it for each other.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -58,6 +59,12 @@ void launch(void (*kernel)(Args), Shape shape, const Queue& queue, const Args& a
   config.blockDim.x = shape.threads;
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = static_cast<cudaStream_t>(queue.stream);
+  cudaLaunchAttribute cluster{};
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim.x = shape.cluster;
+  cluster.val.clusterDim.y = cluster.val.clusterDim.z = 1;
+  config.attrs = &cluster;
+  config.numAttrs = shape.cluster > 1 ? 1 : 0;
   check(cudaLaunchKernelEx(&config, kernel, args));
 }
 

@@ -5,6 +5,7 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "isoloss/kernels/rows.h"
 
@@ -50,6 +51,9 @@ __device__ __forceinline__ void widen_vector(Vector bits, float* values) {
   for (int i = 0; i < 4; ++i) {
     if constexpr (sizeof(T) == 4) {
       values[i] = __uint_as_float(words[i]);
+    } else if constexpr (std::is_same_v<T, Bfloat16>) {
+      values[2 * i] = __uint_as_float(words[i] << 16);
+      values[2 * i + 1] = __uint_as_float(words[i] & 0xffff0000U);
     } else {
       values[2 * i] = widen(static_cast<T>(words[i] & 0xffff));
       values[2 * i + 1] = widen(static_cast<T>(words[i] >> 16));

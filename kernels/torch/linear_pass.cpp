@@ -64,27 +64,31 @@ class Head {
   }
 
   Tensor hidden_gradient(const Tensor& gradient) const {
+    if (has_wide_products()) return at::mm(gradient, weight_, at::kFloat);
     if (!converts()) return gradient.mm(weight_).to(at::kFloat);
     const Tensor sum = at::zeros({gradient.size(0), weight_.size(1)}, gradient.options());
     each_tile(true, [&](int64_t first, int64_t n) { sum.addmm_(gradient.narrow(1, first, n), tile(first, n)); });
     return sum;
   }
 
-  void add_weight_gradient(const Tensor& gradient, const Tensor& hidden, const Tensor& sum) const {
+  void add_weight_gradient(const Tensor& gradient, const Tensor& hidden, Tensor sum) const {
     if (product_ == at::kFloat) return void(sum.addmm_(gradient.t(), hidden));
+    if (has_wide_products()) return void(at::addmm_out(sum, sum, gradient.t(), hidden, at::kFloat));
     each_tile(true, [&](int64_t first, int64_t count) {
       scale_accumulate({sum.narrow(0, first, count)}, {gradient.narrow(1, first, count).t().mm(hidden)}, 1, true);
     });
   }
 
   void add_bias_gradient(const Tensor& gradient, const Tensor& sum) const {
-    each_tile(product_ != at::kFloat, [&](int64_t first, int64_t count) {
+    each_tile(product_ != at::kFloat && !has_wide_products(), [&](int64_t first, int64_t count) {
       sum.narrow(0, first, count).add_(gradient.narrow(1, first, count).sum(0, false, at::kFloat));
     });
   }
 
  private:
   bool converts() const { return weight_.scalar_type() != product_; }
+  // On a GPU, a product or a sum of 16-bit numbers can be fp32 without a copy.
+  bool has_wide_products() const { return weight_.is_cuda() && product_ != at::kFloat; }
   Tensor tile(int64_t first, int64_t count) const { return weight_.narrow(0, first, count).to(product_); }
 
   template <class Body>
@@ -131,7 +135,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> linear_pass(const Tensor& hidden, con
   const Tensor of_bias = zeros_if(wanted[2], {classes});
 
   const int64_t step = rows_in_chunk(kept.numel(), classes * int64_t(c10::elementSize(product_dtype)), chunk_rows);
-  const Tensor buffer = empty_on_huge_pages({step, classes}, hidden.options().dtype(product_dtype));
+  // cuBLAS has its fast products only for rows that start at multiples of 16 bytes.
+  const int64_t stride = steps.asynchronous() ? (classes + 63) / 64 * 64 : classes;
+  const Tensor buffer =
+      empty_on_huge_pages({step, stride}, hidden.options().dtype(product_dtype)).narrow(1, 0, classes);
   for (int64_t first = 0; first < kept.numel(); first += step) {
     const Tensor index = kept.slice(0, first, first + step);
     const Rows rows{buffer.narrow(0, 0, index.numel()), steps.targets().index_select(0, index),

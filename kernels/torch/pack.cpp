@@ -98,7 +98,10 @@ at::Tensor pack(at::TensorList tensors, at::Device device) {
   header[0] = std::ssize(header);
 
   const at::Tensor message = at::empty({padded(header[0] * kWord) + payload}, at::device(device).dtype(at::kByte));
-  int64_t offset = write(at::tensor(header), message, 0);
+  // A copy from pageable memory would wait for all that is on the device's stream.
+  const at::Tensor words = at::tensor(header);
+  int64_t offset =
+      write(device.is_cuda() ? words.pin_memory().to(device, at::kLong, /*non_blocking=*/true) : words, message, 0);
   for (const at::Tensor& tensor : tensors) {
     if (tensor.defined()) offset = write(tensor, message, offset);
   }

@@ -3,6 +3,9 @@
 import subprocess
 
 import pytest
+from torch import nn
+
+from isoloss import weights
 
 pytestmark = pytest.mark.findings
 long = pytest.mark.long
@@ -28,6 +31,28 @@ def assert_scripts_show_it(run, folder, python):
 def test_the_engine_passes_with_all_four_axes_at_once(isoloss):
     run = isoloss("check", "engine", "--variant", "in-process", "--suite", "mesh", "--max-world", 16)
     assert run.verdicts() == {"pass"}
+
+
+def test_a_layer_that_the_loop_has_replaced_keeps_its_weights_name():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
+    weights.mark(model)
+    model[0], model[1] = nn.Linear(1, 1, bias=False), nn.Sequential(model[1])
+    assert {name: id(each) for name, each in weights._held_by(model)} == {
+        "0.weight": id(model[0].weight),
+        "1.weight": id(model[1][0].weight),
+    }
+
+
+@pytest.mark.parametrize(
+    ("positions", "words"), [("slice(2)", "a vector of int64"), ("torch.arange(2)", "each position")]
+)
+def test_positions_that_are_no_share_of_the_row_are_refused(isoloss, tmp_path, positions, words):
+    (tmp_path / "loop.py").write_text(
+        "import isoloss, torch\n@isoloss.subject(context=2)\ndef train(case):\n"
+        f"    with case.mesh.holding(case.model(), {positions}):\n        pass\n"
+    )
+    run = isoloss("check", "loop.py:train", "--property", "mesh/context-loss", *QUICK)
+    assert (run.status, words in run.out + run.err) == (3, True)
 
 
 def test_a_missing_framework_says_how_to_get_it(isoloss):

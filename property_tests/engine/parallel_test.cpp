@@ -92,6 +92,47 @@ TEST(TensorAxis, AnOverflowInOneShardSkipsTheStepOnAll) {
   });
 }
 
+TEST(TensorAxis, APipelinesPeersMustGiveTheSameOptions) {
+  run_in_process(2, [](const Group& group) {
+    torch::optim::SGD optimizer({parameter(1)}, 1.0);
+    const Stage stage{.forward = [](const Values&) { return Values{}; }};
+    const Objective objective{.losses = [](const Values&) { return Losses{}; }};
+    const PipelineOptions options{.max_grad_norm = 1.0 + group->getRank(), .axes = {.tensor = group}};
+    EXPECT_THAT([&] { Pipeline(optimizer, stage, objective, options); }, raises("the same options"));
+  });
+}
+
+TEST(ContextAxis, ATermThatNoSliceTrainsOnMovesNoWeight) {
+  run_in_process(2, [](const Group& group) {
+    const std::vector<at::Tensor> weights{parameter(1), parameter(1), parameter(1)};
+    torch::optim::SGD optimizer(weights, torch::optim::SGDOptions(1).weight_decay(0.5));
+    Engine engine(optimizer, {.axes = {.context = group}});
+    const int64_t count = group->getRank();
+    engine.begin_step(Window(
+        {Term::token_mean("used", 1, {count}), Term::token_mean("shown", 0, {1}), Term::token_mean("empty", 1, {0})}));
+    engine.backward(Losses{{"used", {weights[0] * 2, count}}, {"shown", {weights[1], 1}}, {"empty", {weights[2], 0}}});
+    engine.step();
+    EXPECT_EQ(weights[0].item<double>(), -1.5);
+    EXPECT_EQ(weights[1].item<double>(), 1);
+    EXPECT_EQ(weights[2].item<double>(), 1);
+  });
+}
+
+TEST(ContextAxis, WhatWouldHangOrMisweighIsRefused) {
+  run_in_process(2, [](const Group& group) {
+    torch::optim::SGD optimizer({parameter(1)}, 1.0);
+    Engine engine(optimizer, {.axes = {.context = group}});
+    const int64_t rank = group->getRank();
+    EXPECT_THAT([&] { engine.begin_step(Window::batch_mean(1)); }, raises("must not be a batch mean"));
+    EXPECT_THAT([&] { engine.begin_step(Window::token_mean(std::vector<int64_t>(1 + rank, 1))); },
+                raises("as many micro-batches"));
+    engine.begin_step(Window::token_mean({rank}));
+    if (rank == 0) {
+      EXPECT_THAT([&] { engine.backward(Losses{}); }, raises("another context rank has targets"));
+    }
+  });
+}
+
 TEST(ContextAxis, ThreadsThatWouldWaitForEachOtherInARecomputationAreRefused) {
   run_in_process(2, [](const Group& group) {
     torch::optim::SGD optimizer({parameter(1)}, 1.0);

@@ -1,5 +1,6 @@
 """What can be shown of the CUDA build without a GPU."""
 
+import functools
 import re
 import subprocess
 import sysconfig
@@ -11,33 +12,64 @@ import pytest
 TOOLS = Path(sysconfig.get_path("purelib"), "triton/backends/nvidia/bin")
 HOT = r"cross_entropy_kernel|unscale_kernel|scale_kernel|copy_kernelI5uint4"
 HAS_CUDA = (Path(__file__).parents[2] / "build/kernels/libisoloss_cuda_kernels.a").exists()
+with_cuda = pytest.mark.skipif(not HAS_CUDA, reason="this build found no CUDA toolkit, which is optional")
 
 
+@functools.cache
 def dump(root, *flags):
     command = [TOOLS / "cuobjdump", *flags, root / "build/bin/libisoloss_ops.so"]
     done = subprocess.run(command, env={"PATH": str(TOOLS)}, capture_output=True, text=True)
     return done.stdout
 
 
-@pytest.mark.skipif(not HAS_CUDA, reason="this build found no CUDA toolkit, which is optional")
+@with_cuda
 def test_the_hot_kernels_use_no_local_memory_and_16_byte_accesses(root):
     architectures = set(re.findall(r"\.(sm_\d+)\.cubin", dump(root, "-lelf")))
     assert {"sm_80", "sm_90"} < architectures
     assert "sm_90.ptx" in dump(root, "-lptx")
     usage = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", dump(root, "-res-usage"))
     hot = [(name, stack, local) for name, stack, local in usage if re.search(HOT, name)]
-    assert len(hot) == 21 * len(architectures)
+    assert len(hot) == 39 * len(architectures)
     assert [each for each in hot if each[1:] != ("0", "0")] == []
 
     kernels = [
         each for each in dump(root, "-sass", "-arch", "sm_90").split("Function : ") if re.search(HOT, each[:400])
     ]
-    assert len(kernels) == 21
+    assert len(kernels) == 39
     for code in kernels:
         name = code.split()[0]
         assert re.search(r"LDG\.E[.\w]*\.128", code), name
         assert re.search(r"STG\.E[.\w]*\.128", code), name
         assert not re.search(r"\b(ATOM|ATOMG|RED)\.", code), name
+
+
+def loops_of(code):
+    """The instructions from the target of each backward branch to the branch."""
+    lines = [(int(place, 16), text) for place, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", code)]
+    branches = ((re.search(r"BRA .*0x([0-9a-f]+)", text), place) for place, text in lines)
+    spans = [(int(found[1], 16), end) for found, end in branches if found and int(found[1], 16) < end]
+    return [[text for place, text in lines if start <= place <= end] for start, end in spans]
+
+
+@with_cuda
+@pytest.mark.parametrize("dtype", ["8Bfloat16", "7Float16"])
+def test_the_plain_one_pass_kernel_takes_at_most_18_instructions_for_a_logit(root, dtype):
+    functions = dump(root, "-sass", "-arch", "sm_90").split("Function : ")
+    (code,) = [each for each in functions if re.match(rf"\S*cross_entropy_kernel\S*{dtype}ELb0ELb0E\S*PassE2E", each)]
+    assert "UCGABAR_WAIT" in code  # the cluster's barrier
+    accesses = {
+        tuple(re.findall(r"\b(LDGSTS|LDS|LDG|STG)\.(?:[.\w]*(128))?", " ".join(loop))): len(loop)
+        for loop in loops_of(code)
+    }
+    # A turn of each loop takes one vector of 8 logits: to fetch it, to add it up, and to write its gradient.
+    fetch, add, write = [("LDGSTS", "128")], [("LDS", "128")], [("LDS", "128"), ("STG", "128")]
+    assert sum(accesses[tuple(loop)] for loop in (fetch, add, write)) / 8 <= 18
+
+
+@with_cuda
+def test_registers_leave_room_for_four_blocks_of_256_threads(root):
+    registers = re.findall(r"Function \S*cross_entropy_kernel\S*:\s+REG:(\d+)", dump(root, "-res-usage"))
+    assert 4 * 256 * max(map(int, registers)) <= 65536
 
 
 @pytest.mark.cold

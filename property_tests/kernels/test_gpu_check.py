@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
+QUICK_STEPS = ("float64", "graph", "sharded", "benchmarks", "memcheck", "racecheck", "engine-step")
+
 
 @pytest.fixture
 def script(root, monkeypatch, tmp_path):
@@ -62,7 +64,7 @@ def has_ended(pid):
 
 def test_all_steps_run_and_a_missing_peer_is_named(isoloss, script, read, tmp_path, monkeypatch, long):
     (tmp_path / "quack.py").touch()
-    command = [script, "--device", "cpu", "--minutes", "60", *(() if long else ("--only", "unscale"))]
+    command = [script, "--device", "cpu", "--minutes", "60", *(() if long else (*QUICK_STEPS, "--only", "unscale"))]
     with monkeypatch.context() as patch:
         patch.setenv("PYTHONPATH", str(tmp_path))
         done = subprocess.run(command, capture_output=True, text=True)
@@ -71,8 +73,11 @@ def test_all_steps_run_and_a_missing_peer_is_named(isoloss, script, read, tmp_pa
     assert [step for step, verdict in verdicts.items() if verdict != "pass"] == ["graph", "memcheck", "racecheck"]
     assert {"float64", "sharded", "engine-step"} < verdicts.keys()
     assert "partial" not in report
+    if long:
+        assert {"check-engine", "watch"} < verdicts.keys()
+        assert re.search(r"151936 float32 +softcap +[\d.]+ +[\d.]+ +the default", done.stderr)
     ours = [row for row in report["benchmarks"] if row["role"] == "ours"]
-    assert len(ours) == (10 if long else 1)
+    assert len(ours) == (12 if long else 1)
     assert all(row["correct"] and row["seconds"] > 0 for row in ours)
     shown = isoloss("render", "gpu-check.json").out
     assert ("torch.compile" if long else "unscale_check_norm") in shown

@@ -54,7 +54,7 @@ def test_a_masked_class_has_no_part_in_the_entropy():
 
 
 def test_it_compiles_follows_autocast_and_keeps_no_logits():
-    hidden, weight, bias, labels, upstream = inputs = problem()
+    hidden, weight, _, labels, upstream = inputs = problem()
     options = {"temperature": 0.5, "entropy": True}
     sizes = []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.append(each.numel()) or each, lambda each: each):

@@ -117,11 +117,10 @@ def test_fsdp2(is_patched_first, has_own_unit):
 
 
 def smoothed(model):
-    loss = (
-        lambda logits, labels, **_: torch.nn.functional.cross_entropy(  # noqa: E731
-            logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), label_smoothing=0.01
-        )
-    )
+    def loss(logits, labels, **_):
+        rows, targets = logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()
+        return torch.nn.functional.cross_entropy(rows, targets, label_smoothing=0.01)
+
     model.loss_function = loss
     return model
 

@@ -30,6 +30,17 @@ class SlicesNotSummed(Sharded):
         return super().reduced(gradient) if gradient.dim() == 1 else summed(gradient, self.replicas)
 
 
+@planted("input-gradient-not-summed", "mesh/tensor-update mesh/copies-agree", "replicated-gradient-partial")
+class InputGradientNotSummed(Sharded):
+    def joined(self, hidden):
+        own = F.pad(hidden, (0, 0, self.tensor.rank() * hidden.shape[1], 0))
+        own = F.pad(own, (0, 0, 0, self.tensor.size() * hidden.shape[1] - own.shape[1]))
+        return summed(own, self.tensor) + (own - own.detach())
+
+    def reduced(self, gradient):
+        return summed(gradient, self.context, self.replicas)
+
+
 @planted("context-count", "mesh/uneven-slices-* mesh/empty-slice-* mesh/combined-loss")
 class MeanOfSliceMeans(Sharded):
     def divisor(self, window):

@@ -25,7 +25,7 @@ target_link_libraries(simt_shim PUBLIC isoloss::ops Boost::context GTest::gtest 
 target_link_options(simt_shim INTERFACE ${sanitizers})
 isoloss_use_torch(simt_shim PRIVATE)
 
-isoloss_test(simt capture_test.cpp traps_test.cpp)
+isoloss_test(simt capture_test.cpp row_shapes_test.cpp traps_test.cpp)
 target_link_libraries(simt_test PRIVATE kernel_properties simt_rows simt_others simt_shim)
 isoloss_use_torch(simt_test PRIVATE)
 

@@ -1,6 +1,7 @@
 """The properties must fail without any one of the CUDA kernels' barriers, and with a row's last element left out."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,13 +19,14 @@ def main(sources, intact, short_tail):
         f"{file.name}:{number}"
         for file in sorted(Path(sources).iterdir())
         for number, line in enumerate(file.read_text().splitlines(), 1)
-        if "__syncthreads()" in line
+        if re.search(r"__syncthreads\(|cluster\.(barrier_wait|sync)\(|__pipeline_wait_prior\(", line)
     ]
     assert barriers
     quick = "*Rlhf*:*MultiTensor*"
     assert not fails(intact, quick, SIMT_SKIP_BARRIER="nowhere:1")
     for barrier in barriers:
-        caught = fails(intact, quick, SIMT_SKIP_BARRIER=barrier) or fails(intact, "*", SIMT_SKIP_BARRIER=barrier)
+        likeliest = "*RowShapes*" if barrier.startswith(("cluster", "row_slice")) else quick
+        caught = fails(intact, likeliest, SIMT_SKIP_BARRIER=barrier) or fails(intact, "*", SIMT_SKIP_BARRIER=barrier)
         assert caught, f"no test needs the barrier at {barrier}"
     assert fails(short_tail, "*CrossEntropy.OnePass*"), "no test sees a row's last element"
 

@@ -149,6 +149,34 @@ class ByHand(Split):
             parameter.grad *= (self.limit / norm).clamp(max=1)
 
 
+class WholeSequences(Split):
+    """Only the two layers in the middle are split. Every rank has the rest, and the whole loss."""
+
+    limit = None
+
+    def wrap(self, model):
+        for parameter, dim in ((model[2].weight, 0), (model[2].bias, 0), (model[4].weight, 1)):
+            parameter.data = parameter.data.chunk(2, dim)[self.parts.rank()].clone()
+        return model
+
+    def before_split(self, hidden):
+        return Collective.apply(hidden, torch.clone, functools.partial(summed, group=self.parts))
+
+    def logits(self, ids):
+        part = self.model[2:5](self.before_split(self.model[:2](ids)))
+        return self.model[5](Collective.apply(part, functools.partial(summed, group=self.parts), torch.clone))
+
+
+class OneLoss(Loop):
+    """Replicas with as many targets that sum their losses with a gradient. They have one loss, as tensor ranks do."""
+
+    ranks, has_padding, factor = 2, False, 1
+
+    def backward(self, share, is_last):
+        add = functools.partial(summed, group=None)
+        (Collective.apply(share, add, add) * self.factor).backward()
+
+
 class Stages(Split):
     """torch's 1F1B schedule, with summed losses. The gradient is divided afterwards."""
 

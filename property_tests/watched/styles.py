@@ -6,7 +6,7 @@ import copy
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from split_loops import ByHand, DTensors, Stages
+from split_loops import ByHand, DTensors, OneLoss, Stages, WholeSequences
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from watched_loop import LENGTH, VOCAB, WIDTH, Loop, Model, mean_loss, over_ranks, targets, token_losses
@@ -319,3 +319,5 @@ style("parts-dtensors-clipped", base=DTensors, limit=0.05)
 style("parts-by-hand", base=ByHand, limit=0.05)
 style("parts-stages", base=Stages)
 style("parts-stages-replicas", base=Stages, ranks=4)
+style("parts-whole-sequences", base=WholeSequences)
+style("one-loss", base=OneLoss)

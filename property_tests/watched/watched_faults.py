@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from split_loops import ByHand, DTensors, Stages
+from split_loops import ByHand, DTensors, OneLoss, Stages, WholeSequences
 from styles import bf16_model, classified, compiled_mean, fused_mean, no_sync, plain_mean, sharded
 from torch import nn
 from watched_loop import Loop, Model, mean_loss, over_ranks, targets
@@ -251,3 +251,5 @@ planted("token-weights", "divided-twice", "parts-stages", Stages, scales_gradien
 planted("parts-agree", "replicated-gradient-partial", "parts", ByHand, complete=lambda self, gradient: None)
 planted("parts-agree", "norm-partial", "parts-stages", Stages, clip=Loop.clip)
 planted("samples-differ", "samples-repeated", "parts", DTensors, ranks=4, limit=None, data_seed=lambda self: self.seed)
+planted("parts-agree", "replicated-gradient-partial", "parts-input", WholeSequences, before_split=lambda self, x: x)
+planted("token-weights", "world-factor", "one-loss", OneLoss, factor=2)

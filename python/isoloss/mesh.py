@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -38,6 +39,18 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.forward(context, gradient, context.group), None
 
 
+def _check_positions(positions: Tensor, group: dist.ProcessGroup) -> None:
+    if not isinstance(positions, Tensor) or positions.dim() != 1 or positions.dtype != torch.int64:
+        raise SetupError(f"case.mesh.holding: positions must be a vector of int64, but is {positions!r}")
+    of_ranks: list[Any] = [None] * group.size()
+    dist.all_gather_object(of_ranks, positions.tolist(), group)
+    if sorted(itertools.chain(*of_ranks)) != list(range(len(positions) * group.size())):
+        raise SetupError(
+            "case.mesh.holding: the context ranks must hold each position of the whole row once, and as many each, "
+            f"but they hold {of_ranks}"
+        )
+
+
 class Mesh:
     """docs/your-loop.md describes each member."""
 
@@ -66,6 +79,7 @@ class Mesh:
     def holding(self, model: nn.Module, positions: Tensor) -> Iterator[None]:
         """In here the model takes only these positions of each sequence, and attends to all context ranks' keys."""
         group = self.group("context")
+        _check_positions(positions, group)
 
         def join(part: Tensor, dim: int) -> Tensor:
             if part.shape[dim] != len(positions):

@@ -10,6 +10,8 @@ from isoloss.errors import SetupError
 
 # Wrappers rename parameters and sharding replaces them, but the modules that own them stay, so these carry the names.
 _NAMES = "_isoloss_names"
+# For a layer that a script replaces by one of its own, the parent has the names.
+_CHILDRENS_NAMES = "_isoloss_childrens_names"
 # It spreads a sample over all rows and columns, and takes no value twice.
 _PRIME_STRIDE = 2_654_435_761
 
@@ -38,12 +40,18 @@ def mark(model: nn.Module) -> None:
         setattr(
             module, _NAMES, {local: names[parameter] for local, parameter in module.named_parameters(recurse=False)}
         )
+    for module in model.modules():
+        setattr(module, _CHILDRENS_NAMES, {place: vars(child)[_NAMES] for place, child in module.named_children()})
 
 
 def _held_by(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for module in model.modules():
         for local, name in vars(module).get(_NAMES, {}).items():
             yield name, getattr(module, local)
+        for place, child in module.named_children():
+            if not any(_NAMES in vars(each) for each in child.modules()):
+                names = vars(module).get(_CHILDRENS_NAMES, {}).get(place, {})
+                yield from ((names[local], each) for local, each in child.named_parameters() if local in names)
 
 
 def gradient_at(optimizer: torch.optim.Optimizer) -> dict[int, Tensor]:

@@ -28,7 +28,18 @@ from isoloss.bench import peers
 
 ROOT = Path(__file__).resolve().parents[2]
 CHECKS = Path(__file__).with_name("op_checks.py")
-STEPS = ("float64", "graph", "sharded", "benchmarks", "memcheck", "racecheck", "engine-step")
+STEPS = (
+    "float64",
+    "graph",
+    "sharded",
+    "benchmarks",
+    "launch-shapes",
+    "memcheck",
+    "racecheck",
+    "engine-step",
+    "check-engine",
+    "watch",
+)
 
 
 def say(text: str) -> None:
@@ -105,7 +116,7 @@ def outcome(command: list[Any], seconds: float) -> tuple[str, str, str]:
     if status is None:
         return "error", f"no result within {seconds:g} s", output
     if status == 0:
-        return "pass", "", ""
+        return "pass", "", output
     return "fail", (output.splitlines() or [f"exit status {status}"])[-1], output
 
 
@@ -128,9 +139,28 @@ def build(folder: Path, architectures: str, target: str) -> tuple[str, str]:
     return ("pass", "") if built else ("error", f"{target} did not build; see the messages above")
 
 
+def check_with_program(step: str, device: str, seconds: float) -> tuple[str, str, str]:
+    """The program needs libraries that this script does not build, so it is one that was built or installed before."""
+    program = shutil.which("isoloss", path=ROOT / "build/bin") or shutil.which("isoloss")
+    if program is None:
+        return "unsupported", "this needs the isoloss program, in build/bin or on the PATH", ""
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["env", "-C", folder, "-u", "ISOLOSS_NATIVE_DIR"]
+        if step == "watch":
+            return outcome([*command, sys.executable, CHECKS.with_name("watch_check.py"), device, program], seconds)
+        flags = ["--device", device, "--python", sys.executable, "--cases", "2"]
+        return outcome([*command, program, "check", "engine", *flags], seconds)
+
+
 def check(step: str, device: str, programs: Path, seconds: float) -> tuple[str, str, str]:
     if step == "engine-step":
         return outcome([programs / "multi_gpu", device, *(["2"] if device == "cpu" else [])], seconds)
+    if step == "launch-shapes":
+        result = outcome([sys.executable, CHECKS.with_name("launch_shapes.py"), device], seconds)
+        print(result[2], file=sys.stderr)
+        return result
+    if step in ("check-engine", "watch"):
+        return check_with_program(step, device, seconds)
     if device == "cpu" and step in ("graph", "memcheck", "racecheck"):
         return "unsupported", "this needs a GPU", ""
     if step in ("float64", "graph", "sharded"):

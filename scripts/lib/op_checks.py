@@ -42,7 +42,7 @@ def require_near(what: object, got: Tensor, want: Tensor, slack: float) -> None:
 
 
 def cross_entropies(names: list[str], device: str, small: bool) -> None:
-    vocabularies = (37, 9001) if small else (3, 37, 1021, 9001, 32000, 50257, 128256, 262144)
+    vocabularies = (37, 9001, 50257) if small else (3, 37, 1021, 9001, 32000, 50257, 128256, 151936, 262144)
     cases = [
         PLAIN | {"dtype": d, "vocab": v} | more
         for d, v, more in itertools.product(call.DTYPES, vocabularies, VARIATIONS)
@@ -81,6 +81,14 @@ def small_losses(device: str, dtype: torch.dtype) -> None:
     def linear(hidden: Tensor, weight: Tensor) -> Tensor:
         return ops.linear_cross_entropy(hidden, weight, labels.to(device), chunk_rows=16)
 
+    def with_entropy(hidden: Tensor, weight: Tensor) -> Tensor:
+        both = ops.linear_token_log_probs(hidden, weight, labels.to(device), temperature=2, entropy=True)
+        return (both[0] + both[1]).mean()
+
+    def exact_with_entropy(hidden: Tensor, weight: Tensor) -> Tensor:
+        logs = (hidden @ weight.T / 2).log_softmax(1)
+        return -(F.nll_loss(logs, labels, reduction="none") + (logs.exp() * logs).sum(1) * (labels != -100)).mean()
+
     def log_probs(logits: Tensor) -> Tensor:
         return ops.token_log_probs(logits, labels.to(device))
 
@@ -100,6 +108,7 @@ def small_losses(device: str, dtype: torch.dtype) -> None:
     # Small multiples of 1/4 have exact products.
     head = [(torch.randint(-4, 5, (rows, 8)) / 4).to(dtype) for rows in (70, 300)]
     compare(linear, lambda h, w: F.cross_entropy(h @ w.T, labels), head, device, 1e-5 + EPSILON[dtype] / 8)
+    compare(with_entropy, exact_with_entropy, head, device, 1e-5 + EPSILON[dtype] / 8)
     logits = [torch.randn(70, 300).to(dtype)]
     compare(log_probs, lambda z: -F.cross_entropy(z, labels, reduction="none"), logits, device, 1e-5)
     current = [(torch.randn(3, 5000) * 0.3).to(dtype)]

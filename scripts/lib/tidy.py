@@ -16,6 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
+GCC_ONLY = ("-Winvalid-pch", "-fpch-preprocess", "--param=asan-stack", "-fsched")
 CONFIG = ROOT / ".clang-tidy"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "isoloss" / "clang-tidy"
 # A macro may name a header too, as Highway's HWY_TARGET_INCLUDE does.
@@ -39,7 +40,7 @@ def clang_flags(command: str, source: str) -> tuple[str, ...]:
         elif word == "-include":
             header = next(words)
             flags += [] if "cmake_pch" in header else [word, header]
-        elif word not in ("-c", "-Winvalid-pch", "-fpch-preprocess", "--param=asan-stack=0", source):
+        elif word not in ("-c", source) and not word.startswith(GCC_ONLY):
             flags.append(word)
     return (*flags, "-Wno-unknown-warning-option")
 

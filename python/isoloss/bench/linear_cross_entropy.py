@@ -29,7 +29,11 @@ def _torchs_own(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     return loss
 
 
-def _too_slow(hidden: Tensor, weight: Tensor) -> str:
+def _products(hidden: Tensor, weight: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
+    return hidden @ weight.T, logits @ weight, logits.T @ hidden
+
+
+def too_slow(hidden: Tensor, weight: Tensor) -> str:
     """On a CPU without bf16 instructions, bf16 products of this size can take hours. A small one tells."""
     if hidden.is_cuda:
         return ""
@@ -43,11 +47,21 @@ def _too_slow(hidden: Tensor, weight: Tensor) -> str:
     return f"not run: its bf16 products would take about {estimate:.0f} s" if estimate > _LONGEST_PEER_SECONDS else ""
 
 
-def contenders(rows: int, width: int, vocab: int, device: str) -> list[Contender]:
+def head_problem(rows: int, width: int, vocab: int, device: str, is_half_ignored: bool) -> tuple[Tensor, ...]:
     random = torch.Generator(device).manual_seed(1)
     hidden = torch.randn(rows, width, generator=random, device=device).bfloat16().requires_grad_()
     weight = torch.randn(vocab, width, generator=random, device=device).mul_(2 / width**0.5).bfloat16().requires_grad_()
     labels = torch.randint(vocab, (rows,), generator=random, device=device)
+    # Prompts are masked in stretches.
+    return (
+        hidden,
+        weight,
+        labels.masked_fill((torch.arange(rows, device=device) // 32 % 2 == 0) & is_half_ignored, -100),
+    )
+
+
+def contenders(rows: int, width: int, vocab: int, device: str, is_half_ignored: bool = False) -> list[Contender]:
+    hidden, weight, labels = head_problem(rows, width, vocab, device, is_half_ignored)
 
     # In float64: the loss, and the gradients of the first rows and of the first classes.
     of_hidden: list[Tensor] = []
@@ -55,7 +69,7 @@ def contenders(rows: int, width: int, vocab: int, device: str) -> list[Contender
     exact_weight = weight.detach().double()
     for some, targets in zip(hidden.detach().double().split(256), labels.split(256), strict=True):
         logits = F.linear(some, exact_weight).requires_grad_()
-        share = F.cross_entropy(logits, targets, reduction="sum") / rows
+        share = F.cross_entropy(logits, targets, reduction="sum") / (labels != -100).sum()
         (of_logits,) = torch.autograd.grad(share, logits)
         total += share.item()
         of_hidden = of_hidden or [of_logits @ exact_weight]
@@ -77,7 +91,7 @@ def contenders(rows: int, width: int, vocab: int, device: str) -> list[Contender
     torch.compiler.reset()
     peers: dict[str, Callable[..., Tensor]] = {"eager": _eager, "torch.compile": torch.compile(_eager, dynamic=False)}
     peers["F.linear_cross_entropy"] = _torchs_own
-    slow = _too_slow(hidden, weight)
+    slow = too_slow(hidden, weight)
     all_ = [contender("linear_cross_entropy", "ours", ops.linear_cross_entropy, warms_up=device == "cuda")]
     for name, loss in peers.items():
         if loss is _torchs_own and not hasattr(F, "linear_cross_entropy"):
@@ -87,4 +101,9 @@ def contenders(rows: int, width: int, vocab: int, device: str) -> list[Contender
         all_.append(contender(name, "peer", loss, warms_up=warms_up, declined=slow))
         if device == "cpu":
             all_.append(contender(f"{name} in fp32", "peer", _in_fp32(loss), warms_up=warms_up))
+    if device == "cuda":
+        logits = F.linear(hidden, weight).detach()
+        all_.append(
+            Contender("its three products", "limit", lambda: _products(hidden.detach(), weight.detach(), logits))
+        )
     return all_

@@ -39,7 +39,7 @@ def _status(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def _timed(contender: Contender, device: str) -> tuple[Any, float]:
+def timed(contender: Contender, device: str) -> tuple[Any, float]:
     if device == "cpu":
         began = time.perf_counter()
         return contender.run(), time.perf_counter() - began
@@ -58,15 +58,15 @@ def _watched(contender: Contender, device: str) -> tuple[Any, float, int | None]
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        return *_timed(contender, device), torch.cuda.max_memory_allocated() - before
+        return *timed(contender, device), torch.cuda.max_memory_allocated() - before
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
     try:
         Path("/proc/self/clear_refs").write_text("5")  # This resets the peak of the resident set.
     except OSError:
-        return *_timed(contender, device), None
+        return *timed(contender, device), None
     before = _status("VmRSS")
-    return *_timed(contender, device), max(0, _status("VmHWM") - before)
+    return *timed(contender, device), max(0, _status("VmHWM") - before)
 
 
 def _first_run(contender: Contender, device: str) -> Row:
@@ -116,16 +116,16 @@ def measure(name: str, contenders: list[Contender], device: str) -> list[Row]:
         | _first_run(each, device)
         for each in contenders
     ]
-    timed: list[tuple[Contender, Row, list[float]]] = [
+    running: list[tuple[Contender, Row, list[float]]] = [
         (each, row, []) for each, row in zip(contenders, rows, strict=True) if row.get("seconds")
     ]
     for _ in range(_MOST_ROUNDS):
-        for contender, row, times in timed:
+        for contender, row, times in running:
             is_quick = row["seconds"] < _SECONDS_FOR_A_CONTENDER
             if is_quick and (len(times) < 3 or sum(times) < _SECONDS_FOR_A_CONTENDER):
                 contender.prepare()
-                times.append(_timed(contender, device)[1])
-    for contender, row, times in timed:
+                times.append(timed(contender, device)[1])
+    for contender, row, times in running:
         row |= summary(times or [row["seconds"]])
         if contender.bytes_moved:
             row["bytes_per_second"] = contender.bytes_moved / row["seconds"]

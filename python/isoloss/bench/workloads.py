@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from isoloss.bench import cross_entropy, linear_cross_entropy, measure, multi_tensor
+from isoloss.bench import cross_entropy, linear_cross_entropy, linear_log_probs, measure, multi_tensor
 from isoloss.bench.measure import Row
 from isoloss.errors import LoadError
 from isoloss.native import native_file
@@ -46,7 +46,7 @@ def workloads(device: str, size: str) -> dict[str, Callable[[], list[Row]]]:
     if size == "quick":
         shapes, heads, layers = [(128, 32000)], [(256, 64, 8192)], 1
     elif device == "cuda":
-        shapes, layers = [(8192, vocab) for vocab in (32000, 50257, 128256, 262144)], 48
+        shapes, layers = [(8192, vocab) for vocab in (32000, 50257, 128256, 151936, 262144)], 48
         heads = [(4096, 1024, 128256)]
     else:
         shapes, layers = [(2048, 32000), (1280, 50257), (512, 128256)], 6
@@ -55,6 +55,9 @@ def workloads(device: str, size: str) -> dict[str, Callable[[], list[Row]]]:
         add("cross-entropy", cross_entropy.contenders, *shape)
     for head in heads:
         add("linear-cross-entropy", linear_cross_entropy.contenders, *head)
+    half_ignored = functools.partial(linear_cross_entropy.contenders, is_half_ignored=True)
+    add("linear-half-ignored", half_ignored, *heads[0])
+    add("linear-log-probs", linear_log_probs.contenders, *heads[0])
     add("unscale-check-norm", multi_tensor.contenders, layers, 768)
     if device == "cpu":
         found["raw-kernels/1024x50257"] = functools.partial(_raw_kernels, "raw-kernels/1024x50257")

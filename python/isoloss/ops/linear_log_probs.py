@@ -138,7 +138,7 @@ def linear_token_log_probs(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`token_log_probs(F.linear(hidden, head_weight, bias) / temperature, labels)`, without ever holding all logits.
 
-    With `entropy`, it also gives each position's entropy. Both are fp32, have a gradient, and are 0 where the label is -100.
+    `entropy` adds each position's entropy. Both are fp32, have a gradient, and are 0 where the label is -100.
     """
     if torch.is_autocast_enabled(hidden.device.type):
         dtype = torch.get_autocast_dtype(hidden.device.type)

@@ -24,9 +24,9 @@ class _Refusal(ValueError):
 def _causal_model_in(model: nn.Module) -> Any:
     """Wrappers such as peft's pass attributes on, so only a class's own count."""
     for module in model.modules():
-        if isinstance(getattr(type(module), "loss_function", None), property):
-            if "labels" in inspect.signature(type(module).forward).parameters:
-                return module
+        has_loss = isinstance(getattr(type(module), "loss_function", None), property)
+        if has_loss and "labels" in inspect.signature(type(module).forward).parameters:
+            return module
     raise _Refusal(f"the model must be a causal language model of transformers, but is a {type(model).__name__}")
 
 
@@ -128,6 +128,7 @@ def patch(model: Model) -> Model:
             vars(head).pop(name, None)
         if isinstance(error, _Refusal):
             raise
-        reason = f"the model must take its loss with `loss_function`, but a trial batch raised {type(error).__name__}: {error}"
+        raised = f"{type(error).__name__}: {error}"
+        reason = f"the model must take its loss with `loss_function`, but a trial batch raised {raised}"
         raise _Refusal(reason) from error
     return model

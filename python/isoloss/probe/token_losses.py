@@ -181,6 +181,7 @@ def summary(tokens: Tokens, inputs: Sequence[Tensor], factor: float) -> dict[str
         "samples": []
         if tokens.losses is None
         else _digests(labels, losses * (tokens.split != "losses"), counted, inputs if rows else []),
+        "label_digest": 0 if tokens.labels is None else zlib.crc32(as_bytes(labels * counted)),
         "is_vocabulary_split": bool(tokens.split),
         "has_own_labels_only": tokens.split == "losses",
     }
