@@ -24,7 +24,7 @@ std::vector<Bucket> buckets_of(const std::vector<at::Tensor>& tensors, int64_t m
   std::vector<Bucket> buckets;
   std::map<at::ScalarType, Open> open;
   for (const at::Tensor& tensor : tensors) {
-    const int64_t bytes = tensor.numel() * tensor.element_size();
+    const int64_t bytes = padded_size(tensor) * tensor.element_size();
     const auto [entry, is_first] = open.try_emplace(tensor.scalar_type());
     Open& current = entry->second;
     if (is_first || current.bytes + bytes > max_bytes) {

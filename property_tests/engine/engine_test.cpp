@@ -279,11 +279,16 @@ TEST(Engine, LossesMustMatchTheWindowsTerms) {
   EXPECT_EQ(w.item<float>(), 4 - 2.5);
 }
 
-TEST(Engine, BucketsHoldOneDtypeUpToTheirSize) {
+TEST(Engine, BucketsHoldAlignedTensorsOfOneDtypeUpToTheirSize) {
   const std::vector<at::Tensor> tensors{at::ones(2), at::ones(1, at::kDouble), at::ones(2), at::ones(9), at::ones(1)};
   std::vector<int64_t> sizes;
-  for (const Bucket& bucket : buckets_of(tensors, 16)) sizes.push_back(flat_buffer(bucket).numel());
-  EXPECT_THAT(sizes, testing::ElementsAre(4, 1, 9, 1));
+  for (const Bucket& bucket : buckets_of(tensors, 32)) {
+    const at::Tensor flat = flat_buffer(bucket);
+    sizes.push_back(flat.numel());
+    for (const at::Tensor& view : views_of(flat, bucket))
+      EXPECT_EQ(view.storage_offset() * view.element_size() % 16, 0);
+  }
+  EXPECT_THAT(sizes, testing::ElementsAre(8, 2, 12, 4));
 }
 
 TEST(Engine, MisuseRaisesAndChangesNothing) {
