@@ -57,7 +57,7 @@ TEST_P(Linear, AgreesWithTheReferenceInAnyChunks) {
     const at::ScalarType product = *chunking.product_dtype;
     const double rounding = product == at::kFloat ? 0 : product == at::kHalf ? 0x1p-10 : 0x1p-7;
     const at::Tensor slack = rounding * logits.grad().abs() + (product == at::kHalf ? 0x1p-24 : 0);
-    const at::Tensor of_class = slack.sum({0, 1});
+    const at::Tensor of_class = slack.sum(at::IntArrayRef{0, 1});
     const at::Tensor slacks[] = {slack.sum(2, true), of_class.unsqueeze(1), of_class};
     for (size_t i = 0; i < 2U + biased; ++i) {
       RC_ASSERT(inputs[i].grad().defined() == inputs[i].requires_grad());

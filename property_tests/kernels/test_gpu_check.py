@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-QUICK_STEPS = ("float64", "graph", "sharded", "benchmarks", "memcheck", "racecheck", "engine-step")
+QUICK_STEPS = ("float64", "sharded", "benchmarks", "engine-step")
 
 
 @pytest.fixture
@@ -70,7 +70,8 @@ def test_all_steps_run_and_a_missing_peer_is_named(isoloss, script, read, tmp_pa
         done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     report, verdicts = read()
-    assert [step for step, verdict in verdicts.items() if verdict != "pass"] == ["graph", "memcheck", "racecheck"]
+    needs_gpu = ["graph", "memcheck", "racecheck"] if long else []
+    assert [step for step, verdict in verdicts.items() if verdict != "pass"] == needs_gpu
     assert {"float64", "sharded", "engine-step"} < verdicts.keys()
     assert "partial" not in report
     if long:

@@ -163,8 +163,9 @@ class WholeSequences(Split):
         return Collective.apply(hidden, torch.clone, functools.partial(summed, group=self.parts))
 
     def logits(self, ids):
-        part = self.model[2:5](self.before_split(self.model[:2](ids)))
-        return self.model[5](Collective.apply(part, functools.partial(summed, group=self.parts), torch.clone))
+        hidden = self.model[:2](ids)
+        part = self.model[2:5](self.before_split(hidden))
+        return self.model[5](hidden + Collective.apply(part, functools.partial(summed, group=self.parts), torch.clone))
 
 
 class OneLoss(Loop):

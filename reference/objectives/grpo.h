@@ -20,7 +20,9 @@ inline at::Tensor grpo_token_losses(const Inputs& in, const Answers& answers) {
 }
 
 // A mean over all tokens of the step, as in DAPO (Yu et al., 2025).
-inline at::Tensor grpo_token(const Inputs& in) { return grpo_token_losses(in, in.answers()).sum({0, 2}).unsqueeze(0); }
+inline at::Tensor grpo_token(const Inputs& in) {
+  return grpo_token_losses(in, in.answers()).sum(at::IntArrayRef{0, 2}).unsqueeze(0);
+}
 
 // A mean over answers of each one's mean, as in the paper.
 inline at::Tensor grpo_sequence(const Inputs& in) {
