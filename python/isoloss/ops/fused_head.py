@@ -44,7 +44,9 @@ def _head_forward(head: Any, hidden: Tensor) -> Tensor:
     if head._isoloss_options is None:
         return F.linear(hidden, head.weight, head.bias)
     logits: Logits = head._isoloss_logits
-    options = {k: v.to(hidden.device) if isinstance(v, Tensor) else v for k, v in head._isoloss_options.items()}
+    options: dict[str, Any] = {
+        k: v.to(hidden.device) if isinstance(v, Tensor) else v for k, v in head._isoloss_options.items()
+    }
     bias = head.bias
     if logits.scale != 1:
         hidden, bias = hidden * logits.scale, None if bias is None else bias * logits.scale
@@ -77,7 +79,7 @@ def _model_members(base: Any) -> dict[str, Any]:
 
     @functools.wraps(base.forward)
     def forward(model: Any, *arguments: Any, **keywords: Any) -> Any:
-        labels = arguments[place] if len(arguments) > place else keywords.get("labels")
+        labels: Any = arguments[place] if len(arguments) > place else keywords.get("labels")
         wants_tuple = not (model.config.return_dict if keywords.get("return_dict") is None else keywords["return_dict"])
         keeps_all = isinstance(kept := keywords.get("logits_to_keep", 0), int) and kept == 0
         head = _active_head(model) if model.training and labels is not None and keeps_all and not wants_tuple else None

@@ -78,10 +78,10 @@ class _LogProbsAndEntropy(torch.autograd.Function):
                 slopes = slopes.to(head.dtype)
                 if of_hidden is not None:
                     of_hidden[rows] = slopes @ head
-                if of_weight is not None:
-                    of_weight.addmm_(slopes.T, states) if head.dtype == torch.float32 else of_weight.add_(
-                        slopes.T @ states
-                    )
+                if of_weight is not None and head.dtype == torch.float32:
+                    of_weight.addmm_(slopes.T, states)
+                elif of_weight is not None:
+                    of_weight += slopes.T @ states
         gradients = zip((of_hidden, of_weight, of_bias), (hidden, weight, bias), strict=True)
         return *(None if each is None else each.to(like.dtype) for each, like in gradients), None, None
 

@@ -111,7 +111,9 @@ def patch(model: Model) -> Model:
     if hasattr(type(causal), "_isoloss_base") and hasattr(causal.get_output_embeddings(), "_isoloss_logits"):
         return model
     head = _head_of(causal)
-    classes = {module: type(module) for module in (causal, head) if not hasattr(type(module), "_isoloss_base")}
+    classes: dict[Any, Any] = {
+        module: type(module) for module in (causal, head) if not hasattr(type(module), "_isoloss_base")
+    }
     ids = (1 + torch.arange(2 * _LENGTH, device=next(model.parameters()).device) * 7 % (head.out_features - 1)).view(
         2, -1
     )
