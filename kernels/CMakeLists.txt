@@ -1,11 +1,12 @@
 isoloss_library(ops SHARED
-  torch/arguments.cpp torch/checks.cpp torch/cross_entropy.cpp torch/devices.cpp torch/huge_pages.cpp
-  torch/linear_cross_entropy.cpp torch/linear_pass.cpp torch/multi_tensor.cpp torch/options.cpp torch/overlap.cpp
+  torch/arguments.cpp torch/checks.cpp torch/cross_entropy.cpp torch/devices.cpp torch/head.cpp torch/huge_pages.cpp
+  torch/linear_cross_entropy.cpp torch/linear_log_probs.cpp torch/multi_tensor.cpp torch/options.cpp torch/overlap.cpp
   torch/pack.cpp torch/rlhf.cpp torch/scaled.cpp torch/steps.cpp)
 isoloss_use_torch(isoloss_ops PUBLIC)
 
 if(NOT ISOLOSS_GPU_CHECK)
-  isoloss_library(kernels cpu/cross_entropy.cpp cpu/multi_tensor.cpp cpu/pack.cpp cpu/rlhf.cpp cpu/targets.cpp)
+  isoloss_library(kernels
+    cpu/cross_entropy.cpp cpu/multi_tensor.cpp cpu/pack.cpp cpu/policy.cpp cpu/rlhf.cpp cpu/targets.cpp)
   target_link_libraries(isoloss_kernels PRIVATE hwy::hwy)
   # The kernels see one element as a float, as an integer and as half of a wider one.
   target_compile_options(isoloss_kernels PRIVATE -fno-strict-aliasing)
@@ -28,7 +29,8 @@ if(NOT ISOLOSS_GPU_CHECK)
 endif()
 
 if(ISOLOSS_HAS_CUDA)
-  isoloss_library(cuda_kernels cuda/cross_entropy.cu cuda/multi_tensor.cu cuda/pack.cu cuda/rlhf.cu cuda/targets.cu)
+  isoloss_library(cuda_kernels
+    cuda/cross_entropy.cu cuda/multi_tensor.cu cuda/pack.cu cuda/policy.cu cuda/rlhf.cu cuda/targets.cu)
   # Hidden, so that a program with its own copy of these symbols, as the SIMT tests are, does not replace them.
   set_target_properties(isoloss_cuda_kernels PROPERTIES CUDA_VISIBILITY_PRESET hidden)
   target_sources(isoloss_ops PRIVATE torch/device_cuda.cpp)

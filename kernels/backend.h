@@ -3,6 +3,7 @@
 #include "isoloss/kernels/cross_entropy.h"
 #include "isoloss/kernels/multi_tensor.h"
 #include "isoloss/kernels/pack.h"
+#include "isoloss/kernels/policy.h"
 #include "isoloss/kernels/rlhf.h"
 
 namespace isoloss::kernels {
@@ -14,6 +15,7 @@ struct Backend {
   MultiTensorKernels multi_tensor;
   RlhfKernels rlhf;
   PackKernels pack;
+  PolicyKernels policy;
 };
 
 // In the library isoloss::kernels.
@@ -24,9 +26,11 @@ CrossEntropyKernels cross_entropy_kernels();
 MultiTensorKernels multi_tensor_kernels();
 RlhfKernels rlhf_kernels();
 PackKernels pack_kernels();
+PolicyKernels policy_kernels();
 
 inline Backend backend() {
-  return {target_kernels(), cross_entropy_kernels(), multi_tensor_kernels(), rlhf_kernels(), pack_kernels()};
+  return {target_kernels(), cross_entropy_kernels(), multi_tensor_kernels(),
+          rlhf_kernels(),   pack_kernels(),          policy_kernels()};
 }
 
 // Highway's name for the instruction set that the kernels dispatch to.
@@ -42,9 +46,11 @@ CrossEntropyKernels cross_entropy_kernels();
 MultiTensorKernels multi_tensor_kernels();
 RlhfKernels rlhf_kernels();
 PackKernels pack_kernels();
+PolicyKernels policy_kernels();
 
 inline Backend backend() {
-  return {target_kernels(), cross_entropy_kernels(), multi_tensor_kernels(), rlhf_kernels(), pack_kernels()};
+  return {target_kernels(), cross_entropy_kernels(), multi_tensor_kernels(),
+          rlhf_kernels(),   pack_kernels(),          policy_kernels()};
 }
 
 }  // namespace cuda

@@ -24,6 +24,11 @@ int64_t end_of(const at::Tensor& ids, int64_t pad_token, int64_t leading_pads) {
 
 at::Tensor token_log_probs(const at::Tensor& logits, const at::Tensor& labels) { return -token_losses(logits, labels); }
 
+at::Tensor token_entropies(const at::Tensor& logits, const at::Tensor& labels) {
+  const at::Tensor log_probs = logits.log_softmax(-1);
+  return -(log_probs.exp() * log_probs).sum(-1).where(labels != LossOptions{}.ignore_index, 0);
+}
+
 PairwiseReward pairwise_reward(const at::Tensor& chosen_ids, const at::Tensor& rejected_ids,
                                const at::Tensor& chosen_rewards, const at::Tensor& rejected_rewards, int64_t pad_token,
                                int64_t leading_pads) {

@@ -10,6 +10,9 @@ namespace isoloss::reference {
 // z[y] - logsumexp(z) for logits [..., V] and labels [...], and 0 where there is no target.
 at::Tensor token_log_probs(const at::Tensor& logits, const at::Tensor& labels);
 
+// -sum(p log p) with p = softmax(z), and 0 where there is no target.
+at::Tensor token_entropies(const at::Tensor& logits, const at::Tensor& labels);
+
 struct PairwiseReward {
   at::Tensor losses;  // [P], as are the scores
   at::Tensor chosen_scores;

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
+#include <string_view>
 #include <vector>
 
 #include "isoloss/kernels/backend.h"
@@ -245,6 +247,14 @@ HWY_EXPORT(fused_rows);
 HWY_EXPORT(target_name);
 
 namespace {
+
+// Torch's switch holds all our kernels to AVX2 too. A better instruction set has a lower bit.
+[[maybe_unused]] const bool kHeldToAvx2 = [] {
+  const char* const capability = std::getenv("ATEN_CPU_CAPABILITY");
+  const bool asked = HWY_ARCH_X86 && capability && std::string_view(capability) == "avx2";
+  if (asked) hwy::DisableTargets(HWY_AVX2 - 1);
+  return asked;
+}();
 
 void each_row(void (*rows)(const RowArgs&, int64_t, int64_t), const RowArgs& args, const Queue& queue) {
   queue.parallel(args.rows, args.logits.size, [&](int64_t begin, int64_t end) { rows(args, begin, end); });

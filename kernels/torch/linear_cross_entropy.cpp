@@ -3,15 +3,12 @@
 // which would underflow without their factor. Then the backward pass computes the logits again: four products.
 #include "isoloss/kernels/torch/linear_cross_entropy.h"
 
-#include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
-#include <array>
 #include <tuple>
 
-#include "isoloss/kernels/torch/checks.h"
-#include "isoloss/kernels/torch/linear_pass.h"
+#include "isoloss/kernels/torch/head.h"
 #include "isoloss/kernels/torch/options.h"
 #include "isoloss/kernels/torch/scaled.h"
 
@@ -22,7 +19,6 @@ using at::Tensor;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 using In = const Tensor&;
-using Wanted = std::array<bool, 3>;
 using PassOp = Op<std::tuple<Tensor, Tensor, Tensor, Tensor>, In, In, In, const OptionalTensor&, const OptionalTensor&,
                   Wanted, int64_t, at::ScalarType>;
 
@@ -33,27 +29,41 @@ const PassOp& pass() {
   return op;
 }
 
-// Without the instructions, 16-bit products on a CPU are many times slower than fp32 ones.
-at::ScalarType fastest_product(In hidden) {
-  if (!hidden.is_cpu()) return hidden.scalar_type();
-#ifdef __x86_64__
-  if (hidden.scalar_type() == at::kBFloat16 && __builtin_cpu_supports("avx512bf16")) return at::kBFloat16;
-#endif
-  return at::kFloat;
+// The loss and the wanted gradients, times `upstream` if that is given.
+std::tuple<Tensor, Tensor, Tensor, Tensor> linear_pass(In hidden, In weight, In labels, const OptionalTensor& bias,
+                                                       const OptionalTensor& upstream, Wanted wanted,
+                                                       int64_t chunk_rows, at::ScalarType product,
+                                                       const CrossEntropyOptions& options) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const Head head{hidden, weight, bias, chunk_rows, product};
+  check_head(kOp, head, labels);
+  const Steps steps(kOp, labels, weight.size(0), options);
+  const Tensor all_upstream = upstream ? steps.upstream_of_rows(*upstream) : Tensor();
+  const Tensor all_stats = steps.empty_stats(labels.numel());
+  const auto [of_hidden, of_weight, of_bias] = each_chunk(head, steps, wanted, [&](In index, In logits, In targets) {
+    const Rows rows{logits, targets, steps.empty_stats(index.numel())};
+    if (wanted == Wanted{}) {
+      steps.row_stats(rows);
+    } else {
+      const bool per_row = upstream && all_upstream.dim() > 0;
+      steps.fused(rows, {.out = logits, .upstream = per_row ? all_upstream.index_select(0, index) : all_upstream});
+    }
+    all_stats.index_copy_(0, index, rows.stats);
+  });
+  return {steps.finish(all_stats), of_hidden, of_weight, of_bias};
 }
 
 struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
   static Tensor forward(AutogradContext* context, In hidden, In weight, const OptionalTensor& bias, In labels,
-                        const CrossEntropyOptions& options, const Chunking& chunking, Wanted wanted) {
+                        const CrossEntropyOptions& options, int64_t chunk_rows, at::ScalarType product, Wanted wanted) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    const at::ScalarType product = chunking.product_dtype.value_or(fastest_product(hidden));
     const bool ahead = options.reduction != Reduction::kNone && product != at::kHalf;
     auto [loss, of_hidden, of_weight, of_bias] =
-        pass()(hidden, weight, labels, bias, {}, ahead ? wanted : Wanted{}, chunking.rows, product, options);
+        pass()(hidden, weight, labels, bias, {}, ahead ? wanted : Wanted{}, chunk_rows, product, options);
     save(kOp, *context, {{hidden, weight, bias.value_or(Tensor()), of_hidden, of_weight, of_bias, labels}, options});
     context->saved_data["ahead"] = ahead;
     context->saved_data["wanted"] = wanted;
-    context->saved_data["rows"] = chunking.rows;
+    context->saved_data["rows"] = chunk_rows;
     context->saved_data["product"] = product;
     return loss;
   }
@@ -69,21 +79,13 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
                  data["product"].toScalarType(), options);
       factor.reset();
     }
-    variable_list gradients(7);
+    variable_list gradients(8);
     for (size_t i = 0; i < wanted.size(); ++i) {
       if (wanted[i]) gradients[i] = scaled_like(saved[i], saved[3 + i], factor);
     }
     return gradients;
   }
 };
-
-// As torch.nn.functional.linear would have it.
-Tensor autocast(In tensor) {
-  const c10::DeviceType type = tensor.device().type();
-  const bool casts = at::autocast::is_autocast_available(type) && at::autocast::is_autocast_enabled(type) &&
-                     tensor.is_floating_point() && tensor.scalar_type() != at::kDouble;
-  return casts ? tensor.to(at::autocast::get_autocast_dtype(type)) : tensor;
-}
 
 Tensor flat(In hidden, In weight, In labels, const OptionalTensor& bias, int64_t chunk_rows,
             std::optional<at::ScalarType> product_dtype, const CrossEntropyOptions& options) {
@@ -94,17 +96,9 @@ Tensor flat(In hidden, In weight, In labels, const OptionalTensor& bias, int64_t
 
 Tensor linear_cross_entropy(In hidden, In head_weight, In labels, const OptionalTensor& bias,
                             const CrossEntropyOptions& options, const Chunking& chunking) {
-  for (const Argument& argument : {Argument{"hidden", hidden, Kind::kKernelReal},
-                                   {"head_weight", head_weight},
-                                   {"labels", labels, Kind::kLabels}}) {
-    check_kind(kOp, argument);
-    check_same_device(kOp, argument, {"hidden", hidden});
-  }
-  const bool records = at::GradMode::is_enabled();
-  const Wanted wanted{records && hidden.requires_grad(), records && head_weight.requires_grad(),
-                      records && bias && bias->requires_grad()};
-  return LinearCrossEntropy::apply(autocast(hidden), autocast(head_weight),
-                                   bias ? OptionalTensor(autocast(*bias)) : bias, labels, options, chunking, wanted);
+  const Head head = head_of(kOp, hidden, head_weight, bias, labels, chunking.rows, chunking.product_dtype);
+  return LinearCrossEntropy::apply(head.hidden, head.weight, head.bias, labels, options, head.chunk_rows, head.product,
+                                   wanted_gradients(head));
 }
 
 TORCH_LIBRARY_FRAGMENT(isoloss, library) {

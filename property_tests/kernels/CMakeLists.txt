@@ -1,7 +1,7 @@
 # What must hold on any back end. ../simt runs the same objects on the CUDA kernels.
 add_library(kernel_properties OBJECT
-  cross_entropy_test.cpp linear_test.cpp loss_problem.cpp multi_tensor_test.cpp pack_test.cpp rlhf_test.cpp
-  vocab_parallel_test.cpp)
+  cross_entropy_test.cpp linear_test.cpp loss_problem.cpp multi_tensor_test.cpp pack_test.cpp policy_test.cpp
+  rlhf_test.cpp vocab_parallel_test.cpp)
 target_link_libraries(kernel_properties PUBLIC isoloss::engine isoloss::ops isoloss::reference GTest::gmock rapidcheck)
 isoloss_use_torch(kernel_properties PRIVATE)
 

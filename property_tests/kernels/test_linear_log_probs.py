@@ -3,7 +3,6 @@ import torch
 import torch.nn.functional as F
 
 from isoloss import ops
-from isoloss.ops import linear_log_probs
 
 
 def problem(dtype=torch.float32, rows=70, seed=0):
@@ -29,18 +28,17 @@ def results_of(function, hidden, weight, bias, labels, upstream, **options):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("temperature", "entropy"), [(1.0, False), (0.7, False), (1.0, True), (1.6, True)])
-def test_values_and_gradients_are_those_of_float64(dtype, temperature, entropy, monkeypatch):
-    monkeypatch.setitem(linear_log_probs._CHUNK_VALUES, "cpu", 1)  # three chunks, the last one short
+def test_values_and_gradients_are_those_of_float64(dtype, temperature, entropy):
     *floats, labels, upstream = problem(dtype)
     options = {"temperature": temperature, "entropy": entropy}
     right = results_of(exact, *(each.double() for each in floats), labels, upstream, **options)
     floats[0][labels == -100] = torch.nan
-    got = results_of(ops.linear_token_log_probs, *floats, labels, upstream, **options)
+    got = results_of(
+        ops.linear_token_log_probs, *floats, labels, upstream, **options, chunk_rows=40, product_dtype=torch.float32
+    )
     assert [each.dtype for each in got] == [torch.float32] * (1 + entropy) + [dtype] * 3
-    # Where the CPU has bf16 instructions, the fused op rounds its logits too.
-    is_rounded = dtype == torch.bfloat16 and temperature == 1 and not entropy
     for each, want in zip(got, right, strict=True):
-        assert each.dist(want) <= (2e-2 if is_rounded else max(2e-6, torch.finfo(each.dtype).eps)) * want.norm()
+        assert each.dist(want) <= max(2e-6, torch.finfo(each.dtype).eps) * want.norm()
 
 
 def test_a_masked_class_has_no_part_in_the_entropy():
@@ -71,14 +69,14 @@ def test_it_compiles_follows_autocast_and_keeps_no_logits():
     ("changed", "said"),
     [
         ({"temperature": 0}, "temperature must be positive"),
-        ({"labels": torch.full((2, 70), 53)}, r"labels must be in \[0, 53\) or equal -100, but one is 53"),
-        ({"labels": torch.zeros(2, 69, dtype=torch.long)}, r"but got \[\[2, 70, 8\], \[53, 8\], \[2, 69\]\]"),
-        ({"head_weight": torch.zeros(53, 8).half()}, "must be torch.float32 like hidden"),
+        ({"labels": torch.full((2, 70), 53)}, r"labels must be in \[0, 53\) or equal -100, but labels\[0, 0\] is 53"),
+        ({"labels": torch.zeros(2, 69, dtype=torch.long)}, r"labels must have the shape \[2, 70\] .* but got \[2, 69\]"),
+        ({"head_weight": torch.zeros(53, 8).half()}, "head_weight must be Float like hidden"),
     ],
 )
 def test_bad_input_is_named(changed, said):
     hidden, weight, _, labels, _ = problem()
-    with pytest.raises((TypeError, ValueError), match=f"linear_token_log_probs: .*{said}"):
+    with pytest.raises((IndexError, TypeError, ValueError), match=f"linear_token_log_probs: .*{said}"):
         ops.linear_token_log_probs(
             **{"hidden": hidden, "head_weight": weight, "labels": labels, "entropy": True} | changed
         )

@@ -31,6 +31,7 @@ def samples():
         (OPS.cross_entropy_and_grad_out, (torch.ones(2, 3, 7), torch.randn(2, 3, 7), labels, 2.0, None), {}),
         (OPS.linear_cross_entropy, (tensor(2, 3, 4), tensor(7, 4), labels, tensor(7)), options),
         (OPS.linear_cross_entropy, (tensor(2, 3, 4), tensor(7, 4).detach(), labels), {"reduction": "none"}),
+        (OPS.linear_token_log_probs, (tensor(2, 3, 4), tensor(7, 4), labels, tensor(7), 0.7), {}),
         (OPS.ppo_actor_loss, (tensor(2, 3), torch.randn(2, 3), torch.randn(2, 3), response), {}),
         (OPS.ppo_critic_loss, (tensor(2, 3), torch.randn(2, 3), torch.randn(2, 3), response), {}),
         (OPS.pairwise_reward_loss, (ids, ids + 1, tensor(2, 3), tensor(2, 3), 100), {}),

@@ -17,7 +17,7 @@ function(simt_kernels target)
 endfunction()
 
 simt_kernels(simt_rows cross_entropy)
-simt_kernels(simt_others multi_tensor pack rlhf targets)
+simt_kernels(simt_others multi_tensor pack policy rlhf targets)
 
 add_library(simt_shim OBJECT block.cpp conversions.cpp thread_orders.cpp)
 target_include_directories(simt_shim PRIVATE cuda)

@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Callable
 
 import torch
+import torch.compiler.config
 
 from isoloss.bench import cross_entropy, linear_cross_entropy, linear_log_probs, measure, multi_tensor
 from isoloss.bench.measure import Row
@@ -68,6 +69,8 @@ def answer(request: Row) -> Row:
     """The rows of the workload that the request names, or else the names of all."""
     if request["threads"]:
         torch.set_num_threads(request["threads"])
+    # Otherwise torch.compile's cache serves code of another instruction set, which crashes.
+    torch.compiler.config.cache_key_tag = torch.backends.cpu.get_cpu_capability()
     known = workloads(request["device"], request["size"])
     if "name" in request:
         # JSON has no spelling for the error of a wrong result that is not finite.

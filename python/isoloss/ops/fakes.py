@@ -53,13 +53,23 @@ def _fused_into(out: Tensor, logits: Tensor, labels: Tensor, *_: Any, **options:
     return _loss(labels, **options)
 
 
+def _head_gradients(hidden: Tensor, head: Tensor, wanted: list[bool]) -> list[Tensor]:
+    shapes = [hidden.shape, head.shape, head.shape[:1]]
+    return [_floats(hidden, *(shape if want else [0])) for shape, want in zip(shapes, wanted, strict=True)]
+
+
 @_fake_of("linear_cross_entropy_pass")
 def _linear(
     hidden: Tensor, head: Tensor, labels: Tensor, bias: Any, upstream: Any, wanted: list[bool], *_: Any, **options: Any
 ) -> tuple[Tensor, ...]:
-    shapes = [hidden.shape, head.shape, head.shape[:1]]
-    gradients = [_floats(hidden, *(shape if want else [0])) for shape, want in zip(shapes, wanted, strict=True)]
-    return _loss(labels, **options), *gradients
+    return _loss(labels, **options), *_head_gradients(hidden, head, wanted)
+
+
+@_fake_of("linear_token_log_probs_pass")
+def _policy(
+    hidden: Tensor, head: Tensor, labels: Tensor, bias: Any, upstream: Any, wanted: list[bool], *_: Any
+) -> tuple[Tensor, ...]:
+    return _floats(labels, *labels.shape, 2), *_head_gradients(hidden, head, wanted)
 
 
 @_fake_of("ppo_forward")
