@@ -70,7 +70,10 @@ def test_it_compiles_follows_autocast_and_keeps_no_logits():
     [
         ({"temperature": 0}, "temperature must be positive"),
         ({"labels": torch.full((2, 70), 53)}, r"labels must be in \[0, 53\) or equal -100, but labels\[0, 0\] is 53"),
-        ({"labels": torch.zeros(2, 69, dtype=torch.long)}, r"labels must have the shape \[2, 70\] .* but got \[2, 69\]"),
+        (
+            {"labels": torch.zeros(2, 69, dtype=torch.long)},
+            r"labels must have the shape \[2, 70\] .* but got \[2, 69\]",
+        ),
         ({"head_weight": torch.zeros(53, 8).half()}, "head_weight must be Float like hidden"),
     ],
 )
