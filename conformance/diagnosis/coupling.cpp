@@ -60,6 +60,25 @@ bool couples_like_rows(const FailedTrial& failed) {
   });
 }
 
+// A mean is the same for rows that are given twice, whatever each of its terms counts. A choice among the rows' tokens
+// is not, and it may happen only on the counterexample's data.
+bool couples_copies(const FailedTrial& failed) {
+  Window candidates(1);
+  for (const MicroBatch* batch : micro_batches(failed.c().steps[0])) {
+    candidates[0].insert(candidates[0].end(), batch->begin(), batch->end());
+    candidates.push_back(*batch);
+  }
+  return std::ranges::any_of(candidates, [&](const MicroBatch& rows) {
+    const Trial& once = on_one_rank(failed, {rows});
+    const Trial& twice = on_one_rank(failed, {rows, rows});
+    if (!has_step(once) || !has_step(twice)) return false;
+    const Expected& want = twice.expected[0];
+    const Products products = products_of({once.expected[0].exact.gradient}, want.exact.gradient);
+    const double factor = products.gram[0][0] == 0 ? 0 : products.with_observed[0] / products.gram[0][0];
+    return products.distance_to({factor}) > 4 * want.gradient_tolerance * std::sqrt(products.observed_squared);
+  });
+}
+
 // The unsplit loss is a mean, but a micro-batch's gradient has another direction in the step than alone.
 bool weighs_terms_apart(const FailedTrial& failed) {
   if (failed.judgement.step != 0 || !failed.trials.parts(failed.trial, 0).add_up || !has_uneven_counts(failed.c()) ||
@@ -81,13 +100,16 @@ std::vector<std::string> with_coupling(const FailedTrial& failed, std::vector<st
   std::vector<std::string> others = faults;
   std::erase_if(others, [](const std::string& id) { return id == "mean-of-means" || id == "mean-of-rank-means"; });
   if (counterexample_falls_apart(failed)) {
-    others.emplace_back(has_own_data || couples_like_rows(failed) ? "batch-coupled" : "aux-loss-scale");
+    const bool couples = has_own_data || couples_like_rows(failed) || couples_copies(failed);
+    others.emplace_back(couples ? "batch-coupled" : "aux-loss-scale");
     return others;
   }
   // In a small case, coupling may only change the length of each micro-batch's gradient, and so pass for a count.
   const bool may_hide = faults.empty() || (others.empty() && failed.trials.parts(failed.trial, 0).has_measured_counts);
   if (may_hide && !has_own_data && couples_like_rows(failed)) return {"batch-coupled"};
-  if (faults.empty() && !has_own_data && weighs_terms_apart(failed)) return {"aux-loss-scale"};
+  if (faults.empty() && !has_own_data && weighs_terms_apart(failed)) {
+    return {couples_copies(failed) ? "batch-coupled" : "aux-loss-scale"};
+  }
   return faults;
 }
 

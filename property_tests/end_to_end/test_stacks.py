@@ -128,6 +128,9 @@ def test_each_loss_and_aggregation_of_verl(check):
         "geo_mean": {"not-divided"},
         "seq-mean-token-sum-norm": {"mean-of-means"},
     }
+    for seed in (1, 3):
+        shrunk = check("verl", "--variant", "clip_cov", "--property", "world/*-tokens-*", "--seed", seed)
+        assert shrunk.causes().keys() == {"batch-coupled"}
     options = ("--option", "loss_agg_mode=seq-mean-token-sum-norm", "--option", "loss_scale_factor=16")
     assert check("verl", *options, "--property", "*/uneven-tokens-*").verdicts() == {"pass"}
 
