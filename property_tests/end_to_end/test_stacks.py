@@ -1,5 +1,6 @@
 """Tensor and context parallelism, and the frameworks that have an environment of their own."""
 
+import re
 import subprocess
 
 import pytest
@@ -19,8 +20,8 @@ def check(isoloss, environment):
 
 
 def assert_scripts_show_it(run, folder, python):
-    """Alone, without the shims that the worker has installed."""
-    scripts = {each["repro"] for each in run.results("fail").values()}
+    """The script of each finding that is printed. It runs alone, without the shims that the worker has installed."""
+    scripts = re.findall(r"Repro: \S+\s+(\S+\.py)", run.out)
     assert scripts
     for script in scripts:
         assert '"isoloss"' not in (folder / script).read_text()
@@ -77,7 +78,8 @@ def test_several_calls_are_right_unless_the_schedule_scales(isoloss, root, tmp_p
     assert run.causes("scale-grads") == {"divided-twice": {"pipeline/split-update"}}
     assert [run.verdicts(each) for each in variants[1:]] == [{"pass"}] * len(variants[1:])
     if long:
-        assert_scripts_show_it(run, tmp_path, root / ".venv")
+        shrunk = isoloss("check", "torch-pipelining", "--variant", "scale-grads")
+        assert_scripts_show_it(shrunk, tmp_path, root / ".venv")
 
 
 def test_megatron_takes_a_mean_of_means_unless_the_loss_is_per_token(check, environment, tmp_path, long):
@@ -118,8 +120,8 @@ def test_verls_geo_mean_is_not_divided(check, environment, tmp_path, long):
 
 
 @long
-def test_each_loss_and_aggregation_of_verl(check):
-    run = check("verl", "--shrink-time", 0)
+def test_each_loss_and_aggregation_of_verl(check, environment, tmp_path):
+    run = check("verl")
     assert "error" not in run.verdicts()
     variants = {each["variant"] or "" for each in run.report["results"]}
     assert {each: set(run.causes(each)) for each in variants if run.causes(each)} == {
@@ -128,6 +130,7 @@ def test_each_loss_and_aggregation_of_verl(check):
         "geo_mean": {"not-divided"},
         "seq-mean-token-sum-norm": {"mean-of-means"},
     }
+    assert_scripts_show_it(run, tmp_path, environment("verl"))
     for seed in (1, 3):
         shrunk = check("verl", "--variant", "clip_cov", "--property", "world/*-tokens-*", "--seed", seed)
         assert shrunk.causes().keys() == {"batch-coupled"}

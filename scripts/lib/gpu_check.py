@@ -141,15 +141,18 @@ def build(folder: Path, architectures: str, target: str) -> tuple[str, str]:
 
 def check_with_program(step: str, device: str, seconds: float) -> tuple[str, str, str]:
     """The program needs libraries that this script does not build, so it is one that was built or installed before."""
-    program = shutil.which("isoloss", path=ROOT / "build/bin") or shutil.which("isoloss")
-    if program is None:
+    if (ROOT / "build/bin/isoloss").exists():
+        program = [sys.executable, "-m", "isoloss"]
+    elif installed := shutil.which("isoloss"):
+        program = ["env", "-u", "PYTHONPATH", installed]
+    else:
         return "unsupported", "this needs the isoloss program, in build/bin or on the PATH", ""
     with tempfile.TemporaryDirectory() as folder:
         command = ["env", "-C", folder, "-u", "ISOLOSS_NATIVE_DIR"]
         if step == "watch":
-            return outcome([*command, sys.executable, CHECKS.with_name("watch_check.py"), device, program], seconds)
+            return outcome([*command, sys.executable, CHECKS.with_name("watch_check.py"), device, *program], seconds)
         flags = ["--device", device, "--python", sys.executable, "--cases", "2"]
-        return outcome([*command, program, "check", "engine", *flags], seconds)
+        return outcome([*command, *program, "check", "engine", *flags], seconds)
 
 
 def check(step: str, device: str, programs: Path, seconds: float) -> tuple[str, str, str]:

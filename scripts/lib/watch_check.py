@@ -1,4 +1,4 @@
-"""`isoloss watch` must pass a right loop on a device, and name a mean of means:    watch_check.py cpu|cuda PROGRAM"""
+"""`isoloss watch` must pass a right loop on a device, and name a mean of means:    watch_check.py cpu|cuda PROGRAM..."""
 
 import subprocess
 import sys
@@ -22,10 +22,10 @@ def train(device: str, kind: str) -> None:
         optimizer.zero_grad()
 
 
-def check(device: str, program: str) -> None:
+def check(device: str, *program: str) -> None:
     for kind, status, words in (("right", 0, "a mean over all targets"), ("wrong", 1, "mean-of-means")):
         with tempfile.TemporaryDirectory() as folder:
-            command = [program, "watch", "--", sys.executable, __file__, device, kind]
+            command = [*program, "watch", "--", sys.executable, __file__, device, kind]
             done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if done.returncode != status or words not in done.stdout:
             raise SystemExit(f"{done.stdout}{done.stderr}\nthe {kind} loop got the exit status {done.returncode}")
