@@ -122,6 +122,15 @@ def test_every_loss_type_is_judged_and_a_failure_has_a_script_without_isoloss(is
 
 
 @LONG
+@pytest.mark.parametrize(("subject", "loss"), [("trl-dpo", "aot"), ("trl-kto", "kto")])
+def test_a_loss_that_sorts_or_clamps_has_a_script_without_isoloss(isoloss, tmp_path, subject, loss):
+    run = isoloss("check", subject, "--variant", loss, "--property", "accumulation/equal-tokens-loss")
+    (failure,) = run.results("fail").values()
+    done = subprocess.run([sys.executable, tmp_path / failure["repro"]], capture_output=True, text=True)
+    assert (done.returncode, "as in one batch" in done.stdout) == (1, True)
+
+
+@LONG
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
