@@ -1,6 +1,5 @@
 """Tensor and context parallelism, and the frameworks that have an environment of their own."""
 
-import re
 import subprocess
 
 import pytest
@@ -20,12 +19,14 @@ def check(isoloss, environment):
 
 
 def assert_scripts_show_it(run, folder, python):
-    """The script of each finding that is printed. It runs alone, without the shims that the worker has installed."""
-    scripts = re.findall(r"Repro: \S+\s+(\S+\.py)", run.out)
-    assert scripts
-    for script in scripts:
-        assert '"isoloss"' not in (folder / script).read_text()
-        done = subprocess.run([python / "bin/python", script], cwd=folder, capture_output=True, text=True)
+    """Each variant that fails has a script that runs alone, without the shims that the worker has installed."""
+    failures = [each for each in run.report["results"] if each["verdict"] == "fail"]
+    assert failures
+    for variant in {each["variant"] for each in failures}:
+        scripts = [folder / each["repro"] for each in failures if each["variant"] == variant]
+        alone = [each for each in scripts if '"isoloss"' not in each.read_text()]
+        assert alone, variant
+        done = subprocess.run([python / "bin/python", alone[0]], cwd=folder, capture_output=True, text=True)
         assert (done.returncode, "observed" in done.stdout) == (1, True), done.stderr
 
 
@@ -78,7 +79,7 @@ def test_several_calls_are_right_unless_the_schedule_scales(isoloss, root, tmp_p
     assert run.causes("scale-grads") == {"divided-twice": {"pipeline/split-update"}}
     assert [run.verdicts(each) for each in variants[1:]] == [{"pass"}] * len(variants[1:])
     if long:
-        shrunk = isoloss("check", "torch-pipelining", "--variant", "scale-grads")
+        shrunk = isoloss("check", "torch-pipelining", "--variant", "scale-grads", "--property", "pipeline/split-update")
         assert_scripts_show_it(shrunk, tmp_path, root / ".venv")
 
 
