@@ -83,6 +83,14 @@ def test_several_calls_are_right_unless_the_schedule_scales(isoloss, root, tmp_p
         assert_scripts_show_it(shrunk, tmp_path, root / ".venv")
 
 
+@long
+def test_labels_for_the_model_never_reach_a_loss_of_logits(isoloss):
+    variants = ("--variant", "scale-grads", "--variant", "interleaved")
+    run = isoloss("check", "torch-pipelining", *variants, "--property", "pipeline/labels-*", *QUICK)
+    assert run.verdicts("scale-grads") == {"unsupported"}
+    assert "IndexError" not in run.out
+
+
 def test_megatron_takes_a_mean_of_means_unless_the_loss_is_per_token(check, environment, tmp_path, long):
     run = check("megatron", *(() if long else ("--property", "accumulation/uneven-tokens-update", *QUICK)))
     assert run.causes("").keys() == {"mean-of-means"}

@@ -75,12 +75,12 @@ def build_stage(case: isoloss.Case, stages: list[Any], index: int) -> Any:
 
 
 def build_schedule(case: isoloss.Case, own: list[Any], micro_batches: int) -> Any:
+    loss_fn = summed_loss if case.pipeline.labels_at == "usual" else lambda loss, _target: loss
     if case.variant in torch_schedules.SCHEDULES:
-        return torch_schedules.schedule_class(case)(own, micro_batches, summed_loss, scale_grads=False)
+        return torch_schedules.schedule_class(case)(own, micro_batches, loss_fn, scale_grads=False)
     kind = pipelining.ScheduleGPipe if case.pipeline.schedule == "gpipe" else pipelining.Schedule1F1B
     if case.variant == "scale-grads":
         return kind(own[0], micro_batches, causal_lm_loss)
-    loss_fn = summed_loss if case.pipeline.labels_at == "usual" else lambda loss, _target: loss
     return kind(own[0], micro_batches, loss_fn, scale_grads=False)
 
 
@@ -111,6 +111,8 @@ def calls_of(case: isoloss.Case, window: list[dict[str, Tensor]]) -> list[list[d
 
 def train(case: isoloss.Case) -> None:
     pipeline, replicas, model = case.pipeline, case.mesh.group("replica"), case.model()
+    if case.variant == "scale-grads" and pipeline.labels_at != "usual":
+        raise isoloss.Unsupported("this variant takes each micro-batch's mean from the logits and `target`")
     indices: tuple[int, ...] = (pipeline.stage,)
     if case.variant in torch_schedules.SCHEDULES:
         pipeline, indices = pipeline.chunked(model, 2), torch_schedules.own_stages(case)
