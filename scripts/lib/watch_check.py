@@ -1,4 +1,4 @@
-"""`isoloss watch` must pass a right loop on a device, and name a mean of means:    watch_check.py cpu|cuda PROGRAM..."""
+"""`isoloss watch` must pass a right loop on a device and name a mean of means:    watch_check.py cpu|cuda PROGRAM..."""
 
 import subprocess
 import sys
