@@ -24,20 +24,6 @@ namespace isoloss::kernels::cpu::HWY_NAMESPACE {
 
 inline constexpr int64_t kMaxBlock = kBlockVectors * kMaxLanes;
 
-struct OnlineSum {
-  float max = no_stats().max;
-  double sum = 0;
-
-  template <bool kKeep, class T, class Cap>
-  HWY_INLINE void add(const T* block, int64_t count, Cap cap, float* kept) {
-    if (const float higher = hn::GetLane(cap(floats(block_max(block, count)))); higher > max) {
-      if (sum != 0) sum *= std::exp(double{max} - higher);
-      max = higher;
-    }
-    sum += block_sum_exp<kKeep>(block, count, cap, max, kept);
-  }
-};
-
 HWY_INLINE Floats capped(Floats z, float softcap) { return softcap == 0 ? z : Capped{softcap}(z); }
 
 HWY_INLINE bool is_staged(const RowArgs& args) {
@@ -52,7 +38,7 @@ HWY_INLINE void stage(Row<const T> row, int64_t first, int64_t count, float soft
   const T* const from = dense_block(row, first, count, gathered);
   int64_t i = 0;
   for (; i + lanes() <= count; i += lanes()) {
-    if (i % (4 * lanes()) == 0) prefetch_next_block(from + i);
+    if (i % (4 * lanes()) == 0) prefetch_later_block(from + i);
     store(capped(load(from + i), softcap), block + i);
   }
   if (i < count) store(capped(load_part(from + i, count - i, 0), softcap), block + i);
@@ -74,31 +60,34 @@ HWY_INLINE float target_logit(const RowArgs& args, int64_t row, Row<const T> log
   return hn::GetLane(capped(floats(load_one(logits.data + column * logits.stride)), args.objective.softcap));
 }
 
-// With kKeep, `kept` gets the row's terms and `block_maxima` the maximum that each block's were taken against.
-template <bool kKeep, class T, class Cap>
-RowStats direct_stats(const RowArgs& args, int64_t row, Cap cap, float* kept, float* block_maxima) {
+struct NothingKept {
+  HWY_INLINE DropTerms terms(int64_t) const { return {}; }
+  HWY_INLINE void set_scale(int64_t, TermScale) const {}
+};
+
+template <class T, class Cap, class Kept>
+RowStats direct_stats(const RowArgs& args, int64_t row, Cap cap, Kept& kept) {
   const auto logits = args.logits.row<const T>(row);
-  OnlineSum online;
+  OnlineSum online(cap);
   double mean = 0;
   for (int64_t first = 0; first < logits.size; first += block_size()) {
     const int64_t count = std::min(block_size(), logits.size - first);
-    online.add<kKeep>(logits.data + first, count, cap, kKeep ? kept + first : nullptr);
-    if (kKeep) *block_maxima++ = online.max;
+    kept.set_scale(first, online.add(logits.data + first, count, kept.terms(first)));
     if (args.objective.label_smoothing != 0) mean += block_scaled_sum(logits.data + first, count, share_of_class(args));
   }
-  return {online.max, static_cast<float>(online.sum), target_logit(args, row, logits), static_cast<float>(mean)};
+  return {online.max(), online.sum(), target_logit(args, row, logits), static_cast<float>(mean)};
 }
 
 template <class T>
 RowStats staged_stats(const RowArgs& args, int64_t row) {
   const auto logits = args.logits.row<const T>(row);
   HWY_ALIGN float block[kMaxBlock];
-  OnlineSum online;
+  OnlineSum online(Uncapped{});
   double mean = 0;
   for (int64_t first = 0; first < logits.size; first += block_size()) {
     const int64_t count = std::min(block_size(), logits.size - first);
     stage(logits, first, count, args.objective.softcap, block);
-    online.add<false>(static_cast<const float*>(block), count, Uncapped{}, nullptr);
+    online.add(static_cast<const float*>(block), count, DropTerms{});
     if (args.objective.label_smoothing == 0) continue;
     for (int64_t i = 0; i < count; i += lanes()) {
       store(hn::Mul(hn::Mul(load(block + i), floats(share_of_class(args))), class_weights(args, first + i, count - i)),
@@ -106,15 +95,15 @@ RowStats staged_stats(const RowArgs& args, int64_t row) {
     }
     mean += block_scaled_sum(block, count, 1);
   }
-  return {online.max, static_cast<float>(online.sum), target_logit(args, row, logits), static_cast<float>(mean)};
+  return {online.max(), online.sum(), target_logit(args, row, logits), static_cast<float>(mean)};
 }
 
-template <bool kKeep, class T>
-RowStats row_stats(const RowArgs& args, int64_t row, float* kept = nullptr, float* block_maxima = nullptr) {
+template <class T, class Kept>
+RowStats row_stats(const RowArgs& args, int64_t row, Kept&& kept) {
   if (is_staged(args)) return staged_stats<T>(args, row);
   const float softcap = args.objective.softcap;
-  return softcap == 0 ? direct_stats<kKeep, T>(args, row, Uncapped{}, kept, block_maxima)
-                      : direct_stats<kKeep, T>(args, row, Capped{softcap}, kept, block_maxima);
+  return softcap == 0 ? direct_stats<T>(args, row, Uncapped{}, kept)
+                      : direct_stats<T>(args, row, Capped{softcap}, kept);
 }
 
 template <class T>
@@ -169,41 +158,74 @@ void write_gradient(const RowArgs& args, int64_t row) {
   write_target(args, row, gradient, out);
 }
 
-// The exponentials are most of the work, so the first pass keeps them for the second. Past this length they would no
-// longer stay in the cache.
-inline constexpr int64_t kLongestKeptRow = int64_t{1} << 19;
-
+// The exponentials are most of the work, so the one-pass kernel keeps a row's. It writes that row's gradient from them
+// while it sums the next row.
 template <class T>
-void fused_row(const RowArgs& args, int64_t row, float* kept, float* block_maxima) {
-  const auto out = args.out.row<T>(row);
-  args.stats[row] = row_stats<true, T>(args, row, kept, block_maxima);
-  const RowGradient gradient = row_gradient(args, row, args.stats[row]);
-  if (!is_finite(gradient)) return write_gradient<T>(args, row);
-
-  // Writing asks nothing of memory, so half of the next row is fetched meanwhile. More would push this one out of L2.
-  const bool is_followed = row + 1 < args.rows && args.targets[row + 1] != kIgnoredRow;
-  const T* next = is_followed ? args.logits.row<const T>(row + 1).data : nullptr;
-
-  // Backwards, since the last blocks are the likeliest to be in the nearest cache.
-  float max = gradient.max;
-  float factor = gradient.factor;
-  for (int64_t block = (out.size + block_size() - 1) / block_size(); block-- > 0;) {
-    if (block_maxima[block] != max) {
-      max = block_maxima[block];
-      factor = static_cast<float>(gradient.factor * std::exp(double{max} - gradient.max));
-    }
-    const int64_t first = block * block_size();
-    const int64_t count = std::min(block_size(), out.size - first);
-    if (is_followed) next = prefetch_to_l2(next, count / 2);
-    write_kept(kept + first, count, {factor, gradient.uniform}, out.data + first);
+class KeptRow {
+ public:
+  explicit KeptRow(const RowArgs& args) : args_(args), blocks_((args.logits.size - 1) / block_size() + 1) {
+    thread_local std::vector<float> scratch;
+    scratch.resize(std::max<int64_t>(std::ssize(scratch), args.logits.size + 2 * kMaxLanes));
+    terms_ = scratch.data() + elements_before_boundary(scratch.data(), kMaxLanes * sizeof(float));
   }
-  write_target(args, row, gradient, out);
-}
+
+  HWY_INLINE KeepTerms<T> terms(int64_t first) const {
+    return {terms_ + first,
+            {blocks_[first / block_size()].factor, gradient_.uniform},
+            out_.data ? out_.data + first : nullptr};
+  }
+
+  HWY_INLINE void set_scale(int64_t first, TermScale scale) { blocks_[first / block_size()].scale = scale; }
+
+  // All blocks of `row` are summed, which has written the row before it. Its own gradient is now due.
+  void advance_to(int64_t row) {
+    close();
+    gradient_ = row_gradient(args_, row, args_.stats[row]);
+    if (!is_finite(gradient_)) return write_gradient<T>(args_, row);
+    row_ = row;
+    out_ = args_.out.row<T>(row);
+    float max = gradient_.max;
+    double factor = gradient_.factor;
+    for (Block& block : blocks_) {
+      if (block.scale.max != max) {
+        max = block.scale.max;
+        factor = gradient_.factor * std::exp(double{max} - gradient_.max);
+      }
+      block.factor = static_cast<float>(factor / block.scale.unit);
+    }
+  }
+
+  void write_last() {
+    for (int64_t first = 0; out_.data && first < out_.size; first += block_size()) {
+      terms(first).write_all(std::min(block_size(), out_.size - first));
+    }
+    close();
+  }
+
+ private:
+  struct Block {
+    TermScale scale;  // of the row that is being summed
+    float factor;     // of the row that is due
+  };
+
+  void close() {
+    if (out_.data) write_target(args_, row_, gradient_, out_);
+    out_ = {};
+  }
+
+  const RowArgs& args_;
+  std::vector<Block> blocks_;
+  float* terms_ = nullptr;
+  // Of the row that is due, if `out_` has data.
+  int64_t row_ = 0;
+  RowGradient gradient_{};
+  Row<T> out_{};
+};
 
 void stats_rows(const RowArgs& args, int64_t begin, int64_t end) {
   with_element(args.dtype, [&]<class T>(T) {
     for (int64_t row = begin; row < end; ++row) {
-      args.stats[row] = args.targets[row] == kIgnoredRow ? no_stats() : row_stats<false, T>(args, row);
+      args.stats[row] = args.targets[row] == kIgnoredRow ? no_stats() : row_stats<T>(args, row, NothingKept{});
     }
   });
 }
@@ -216,21 +238,30 @@ void gradient_rows(const RowArgs& args, int64_t begin, int64_t end) {
   });
 }
 
+// Past this length a row's exponentials would no longer stay in the cache.
+inline constexpr int64_t kLongestKeptRow = int64_t{1} << 19;
+
 void fused_rows(const RowArgs& args, int64_t begin, int64_t end) {
-  const int64_t size = args.logits.size;
-  const bool keeps = is_direct(args) && size <= kLongestKeptRow;
-  const int64_t blocks = keeps ? size / block_size() + 1 : 0;
-  thread_local std::vector<float> scratch;
-  scratch.resize(std::max<int64_t>(std::ssize(scratch), blocks * (block_size() + 1) + kMaxLanes));
-  float* const kept = scratch.data() + elements_before_boundary(scratch.data(), kMaxLanes * sizeof(float));
-  for (int64_t row = begin; row < end; ++row) {
-    if (keeps && args.targets[row] != kIgnoredRow) {
-      with_element(args.dtype, [&]<class T>(T) { fused_row<T>(args, row, kept, kept + blocks * block_size()); });
-    } else {
-      stats_rows(args, row, row + 1);
-      gradient_rows(args, row, row + 1);
-    }
+  const auto in_two_passes = [&](int64_t row) {
+    stats_rows(args, row, row + 1);
+    gradient_rows(args, row, row + 1);
+  };
+  if (!is_direct(args) || args.logits.size > kLongestKeptRow) {
+    for (int64_t row = begin; row < end; ++row) in_two_passes(row);
+    return;
   }
+  with_element(args.dtype, [&]<class T>(T) {
+    KeptRow<T> kept(args);
+    for (int64_t row = begin; row < end; ++row) {
+      if (args.targets[row] == kIgnoredRow) {
+        in_two_passes(row);
+      } else {
+        args.stats[row] = row_stats<T>(args, row, kept);
+        kept.advance_to(row);
+      }
+    }
+    kept.write_last();
+  });
 }
 
 const char* target_name() { return hwy::TargetName(HWY_TARGET); }

@@ -22,33 +22,27 @@ HWY_INLINE Floats at_least(float bound, Floats x) { return hn::IfThenElse(hn::Lt
 HWY_INLINE Floats at_most(float bound, Floats x) { return hn::IfThenElse(hn::Gt(x, floats(bound)), floats(bound), x); }
 #endif
 
-// exp(x) = power * 2^fraction, with |fraction| <= 1/2.
-struct Reduced {
-  Floats power;
-  Floats fraction;
-};
+inline constexpr float kLog2OfE = 1.44269504F;
+// Adding 1.5 * 2^23 rounds to an integer n, and leaves the biased exponent of 2^n in the lowest bits.
+inline constexpr float kRounder = 0x1.8p23F + 127;
 
-// For x <= 0. The power is 0 where it would not be a normal number, and NaN gives a fraction of NaN.
-HWY_INLINE Reduced reduce(Floats x) {
-  x = at_least(-88.F, x);
-  // Adding 1.5 * 2^23 rounds to an integer n, and leaves the biased exponent of 2^n in the lowest bits.
-  const Floats rounder = floats(0x1.8p23F + 127);
-  const Floats log2_e = floats(1.44269504F);
-  const Floats biased = hn::MulAdd(x, log2_e, rounder);
-  return {hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kInts, biased))),
-          hn::MulAdd(x, log2_e, hn::Sub(rounder, biased))};
-}
-
-// exp(x) for x <= 0. Highway's own Exp covers the whole range, in twice the instructions.
-HWY_INLINE Floats exp_nonpositive(Floats x) {
-  const auto [power, fraction] = reduce(x);
-  // The minimax polynomial that is exact at 0. Its relative error is 1.1e-7.
+// exp(x) / 2^shift, for a whole shift. The result must be a normal number, or round to 2^-127, which gives 0.
+// Highway's own Exp covers the whole range, in twice the instructions.
+HWY_INLINE Floats shifted_exp(Floats x, float shift) {
+  const Floats rounder = floats(kRounder - shift);
+  const Floats biased = hn::MulAdd(x, floats(kLog2OfE), rounder);
+  const Floats power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kInts, biased)));
+  const Floats fraction = hn::MulAdd(x, floats(kLog2OfE), hn::Sub(rounder, biased));
+  // The minimax polynomial for 2^fraction up to 1/2 that is exact at 0. Its relative error is 1.1e-7.
   Floats series = hn::MulAdd(floats(0.00132647273F), fraction, floats(0.00967151299F));
   series = hn::MulAdd(series, fraction, floats(0.0555073358F));
   series = hn::MulAdd(series, fraction, floats(0.240222424F));
   series = hn::MulAdd(series, fraction, floats(0.693147004F));
   return hn::Mul(hn::MulAdd(series, fraction, floats(1.F)), power);
 }
+
+// exp(x) for x <= 0. It is 0 where it would not be a normal number, and keeps a NaN.
+HWY_INLINE Floats exp_nonpositive(Floats x) { return shifted_exp(at_least(-88.F, x), 0); }
 
 // cap * tanh(z / cap). It is exactly the cap, or its negative, once tanh rounds to 1.
 HWY_INLINE Floats softly_capped(Floats z, float cap, float inverse_cap) {
@@ -64,6 +58,15 @@ HWY_INLINE Floats softly_capped(Floats z, float cap, float inverse_cap) {
   above = hn::MulAdd(above, square, floats(1.F));
   below = hn::MulAdd(below, square, floats(1.F));
   return at_most(cap, at_least(-cap, hn::Mul(z, hn::Div(above, below))));
+}
+
+// The same for |z| <= 2 * cap, in half the instructions. The relative error is 2.8e-7 in fp32.
+HWY_INLINE Floats lightly_capped(Floats z, float inverse_cap) {
+  const Floats x = hn::Mul(z, floats(inverse_cap));
+  const Floats square = hn::Mul(x, x);
+  const Floats above = hn::MulAdd(floats(9.66757478e-4F), square, floats(0.109615274F));
+  const Floats below = hn::MulAdd(floats(1.52858356e-2F), square, floats(0.442947686F));
+  return hn::Mul(z, hn::Div(hn::MulAdd(above, square, floats(1.F)), hn::MulAdd(below, square, floats(1.F))));
 }
 
 }  // namespace isoloss::kernels::cpu::HWY_NAMESPACE

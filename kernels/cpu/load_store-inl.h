@@ -129,8 +129,13 @@ HWY_INLINE Two load_two(const Bfloat16* from) {
 
 HWY_INLINE void store_two(Two values, Bfloat16* to) {
   const Ints low = round_off<16>(hn::BitCast(kInts, values.a));
-  const Ints high = hn::And(rounded_up<16>(hn::BitCast(kInts, values.b)), ints(-0x10000));
-  hn::StoreU(hn::Or(low, high), kInts, reinterpret_cast<int32_t*>(to));
+  const Ints high = rounded_up<16>(hn::BitCast(kInts, values.b));
+#if HWY_TARGET == HWY_AVX2  // One instruction for two, which AVX-512 merges by itself.
+  const Ints both{_mm256_blend_epi16(low.raw, high.raw, 0xaa)};
+#else
+  const Ints both = hn::Or(low, hn::And(high, ints(-0x10000)));
+#endif
+  hn::StoreU(both, kInts, reinterpret_cast<int32_t*>(to));
 }
 
 // Reads `count` <= lanes() elements and touches nothing past them. The other lanes hold `padding`.

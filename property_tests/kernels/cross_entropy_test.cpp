@@ -53,6 +53,57 @@ TEST_P(CrossEntropy, RealVocabularies) {
   }
 }
 
+// A CPU takes a cheaper way through the blocks of a row that lie near its maximum so far, and through those that are
+// within twice the softcap. Here the stretches of each row lie on both sides of those limits, in any order.
+TEST_P(CrossEntropy, StretchesOfARowMayLieFarApart) {
+  at::manual_seed(1);
+  const at::Tensor levels = at::tensor({0., -3., 40., -55., 58., 61., -61., -83., -86., -89., -200., -kInfinity});
+  for (const double centre : {0., -120., 60000.}) {
+    for (const double softcap : {0., 30.}) {
+      at::Tensor values = levels.take(at::randint(levels.numel(), {6, 5}, at::kLong)).repeat_interleave(1500, 1);
+      values.select(1, 7000).fill_(0);
+      const at::Tensor logits = (values + at::rand_like(values) + centre).to(dtype());
+      const at::Tensor labels = at::tensor({7000, 7000, -100, 7000, 7000, 7000}, at::kLong);
+      const at::Tensor exact = logits.to(at::kDouble).requires_grad_();
+      const at::Tensor losses = reference::token_losses(exact, labels, {.softcap = softcap});
+      losses.sum().backward();
+
+      CrossEntropyOptions options{.reduction = Reduction::kNone};
+      if (softcap != 0) options.softcap = softcap;
+      const auto [loss, gradient] = cross_entropy_and_grad(logits, labels, options);
+      // Stricter than the documented bound, which grows with the centre: only a softcap is let off so much.
+      const double size = softcap == 0 ? 1 : softcap;
+      EXPECT_TRUE(((loss - losses).abs() <= 1e-6 * losses.clamp_min(size)).all().item<bool>())
+          << centre << " " << softcap;
+      const at::Tensor bound = last_place(exact.grad(), dtype()) + 1e-6 * size;
+      EXPECT_TRUE(((gradient - exact.grad()).abs() <= bound).all().item<bool>()) << centre << " " << softcap;
+    }
+  }
+}
+
+TEST_P(CrossEntropy, ACertainPredictionHasALossOfExactlyZero) {
+  const at::Tensor tops = at::linspace(-150, 150, 41).unsqueeze(1);
+  const at::Tensor logits = at::cat({tops, (tops - 60).expand({-1, 99})}, 1).to(dtype());
+  const auto [losses, gradient] =
+      cross_entropy_and_grad(logits, at::zeros({41}, at::kLong), {.reduction = Reduction::kNone});
+  EXPECT_EQ(losses.abs().max().item<float>(), 0);
+}
+
+TEST_P(CrossEntropy, ASpoiledRowLeavesItsNeighboursAlone) {
+  at::manual_seed(1);
+  const at::Tensor clean = at::randn({5, 2500}).to(dtype());
+  const at::Tensor labels = at::arange(5, at::kLong);
+  const at::Tensor expected = cross_entropy_and_grad(clean, labels).gradient;
+  for (const int row : {0, 2, 4}) {
+    const at::Tensor logits = clean.clone();
+    logits[row][1200] = -std::nan("");
+    cross_entropy_and_grad(logits, labels, {}, 1, logits);
+    const at::Tensor wanted = expected.clone();
+    wanted[row] = std::nan("");
+    EXPECT_TRUE(logits.allclose(wanted, 0, 0, true)) << row;
+  }
+}
+
 TEST_P(CrossEntropy, ManyRowsAndDimensions) {
   at::manual_seed(2);
   const at::Tensor logits = at::randn({5, 3, 3, 3, 3, 3, 3, 2}).to(dtype()).permute({7, 6, 5, 4, 3, 2, 1, 0});
