@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <map>
 
+#include "isoloss/reports/formats.h"
+
 namespace isoloss::reports {
 namespace {
 
@@ -24,6 +26,14 @@ std::string cause_of(const Result& result, std::map<std::string, std::string>& f
 
 size_t size_of_case(const Result* result) {
   return result->counterexample ? result->counterexample->case_json.size() : 0;
+}
+
+const Result* best_example(Group candidates) {
+  const auto needs_isoloss = [](const Result* result) { return !has_standalone_script(*result); };
+  if (!std::ranges::all_of(candidates, needs_isoloss)) std::erase_if(candidates, needs_isoloss);
+  // Sizes that differ by a few digits are the same, and then the suites' order puts the plainest property first.
+  const size_t least = size_of_case(std::ranges::min(candidates, {}, size_of_case));
+  return *std::ranges::find_if(candidates, [&](const Result* result) { return size_of_case(result) <= least + 20; });
 }
 
 }  // namespace
@@ -53,10 +63,7 @@ std::vector<Group> group_by_cause(const Report& report) {
   std::map<std::string, std::string> firsts;
   std::vector<Group> groups = group_by(unexpected, [&](const Result& result) { return cause_of(result, firsts); });
   for (Group& group : groups) {
-    // Sizes that differ by a few digits are the same, and then the suites' order puts the plainest property first.
-    const size_t least = size_of_case(std::ranges::min(group, {}, size_of_case));
-    const auto first =
-        std::ranges::find_if(group, [&](const Result* result) { return size_of_case(result) <= least + 20; });
+    const auto first = std::ranges::find(group, best_example(group));
     std::rotate(group.begin(), first, first + 1);
   }
   return groups;

@@ -16,7 +16,8 @@ Group all_of(std::span<const Result> results);
 // Groups keep the order in which their first members come.
 std::vector<Group> group_by(const Group& results, const std::function<std::string(const Result&)>& key);
 
-// The failures, hangs and errors, in one group for each cause. A group starts with its smallest counterexample.
+// The failures, hangs and errors, in one group for each cause. A group starts with its smallest counterexample, of
+// those whose script runs without isoloss if there are any.
 std::vector<Group> group_by_cause(const Report& report);
 
 // What went wrong in the group's first case: in the loss and in the update, if both did.

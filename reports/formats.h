@@ -22,6 +22,9 @@ std::string to_markdown(const Report& report);
 // write one, the script holds the counterexample and runs `isoloss replay` on it.
 std::string repro_script(const Result& result, const SubjectInfo& subject, const Invocation& invocation);
 
+// Whether the result holds a script that runs without isoloss.
+bool has_standalone_script(const Result& result);
+
 // The report in the format isoloss.report/1, which docs/reports.md describes.
 std::string to_json(const Report& report);
 

@@ -4,12 +4,16 @@
 
 #include <nlohmann/json.hpp>
 #include <sstream>
+#include <string_view>
 
 #include "isoloss/reports/causes.h"
 #include "isoloss/reports/words.h"
 
 namespace isoloss::reports {
 namespace {
+
+constexpr std::string_view kReplayCommand =
+    R"(command = [sys.executable, "-m", "isoloss", "replay", "/dev/stdin", *sys.argv[1:]])";
 
 // Python refuses a file that is not valid UTF-8, even in a comment.
 std::string comment(const std::string& text) {
@@ -36,13 +40,17 @@ import sys
 REPORT = {}
 
 # This script takes the flags of `isoloss replay`.
-command = [sys.executable, "-m", "isoloss", "replay", "/dev/stdin", *sys.argv[1:]]
+{}
 sys.exit(subprocess.run(command, input=REPORT, text=True).returncode)
 )",
-                     nlohmann::json(report).dump());
+                     nlohmann::json(report).dump(), kReplayCommand);
 }
 
 }  // namespace
+
+bool has_standalone_script(const Result& result) {
+  return !result.script.empty() && result.script.find(kReplayCommand) == std::string::npos;
+}
 
 std::string repro_script(const Result& result, const SubjectInfo& subject, const Invocation& invocation) {
   // The first two lines are fixed, since Python looks there for the file's encoding.

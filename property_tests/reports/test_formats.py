@@ -67,6 +67,23 @@ def test_a_huge_report_is_refused_unread(isoloss, tmp_path):
     assert "larger than the limit of 512 MiB" in isoloss("render", "huge.json").err
 
 
+REPLAYS = 'command = [sys.executable, "-m", "isoloss", "replay", "/dev/stdin", *sys.argv[1:]]'
+
+
+@pytest.mark.parametrize(
+    ("scripts", "shown"),
+    [(["alone"] * 3, "10.py"), ([REPLAYS] * 3, "10.py"), (["alone", "alone", REPLAYS], "100.py")],
+)
+def test_a_cause_is_shown_by_its_smallest_case_whose_script_needs_no_isoloss(isoloss, saved, scripts, shown):
+    failure = {"verdict": "fail", "diagnosis": {"fault": "mean-of-means", "message": "wrong"}}
+    results = [
+        failure | {"counterexample": {"case": {"steps": [0] * size}}, "script": script, "repro": f"{size}.py"}
+        for size, script in zip((200, 100, 10), scripts, strict=True)
+    ]
+    lines = isoloss("render", saved("r.json", *results)).out.splitlines()
+    assert [line.split()[-1] for line in lines if "Repro:" in line] == [shown]
+
+
 def test_junit_counts_each_verdict(isoloss, saved, tmp_path):
     verdicts = [{"verdict": each} for each in ("pass", "fail", "hang", "error", "unsupported")]
     isoloss("render", saved("r.json", *verdicts, {"verdict": "fail", "known": True}), "--junit", "r.xml")
