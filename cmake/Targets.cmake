@@ -8,7 +8,7 @@ endif()
 # or in that subfolder of it.
 #
 # The folder's headers are included as "isoloss/<folder>/...", through a link that only this target and those that link
-# it can see. So an include that crosses the layering of docs/architecture.md does not compile.
+# it can see. So an include that crosses the layering of docs/development.md does not compile.
 function(isoloss_library name)
   cmake_parse_arguments(arg "SHARED" "FOLDER" "" ${ARGN})
   if(arg_SHARED)
