@@ -123,6 +123,7 @@ def test_each_kind_of_failure_has_a_script_that_tells_broken_from_mended(
     run = isoloss("check", f"mine.py:{'train' if long else 'few'}", "--max-world", 3, "--shrink-time", 0, "--cases", 2)
     scripts = [each["repro"] for each in run.report["results"] if each["verdict"] in ("fail", "hang")]
     assert len(scripts) >= len(sample)
+    scripts = sorted(set(scripts))  # failures with one cause share a script
 
     def statuses():
         command = [sys.executable, "-c", IN_TURN, warm_python, *scripts]
