@@ -59,6 +59,7 @@ struct Event {
   bool knows_scale = false;
   bool changes = false;
   std::string line;
+  int missed = 0;  // the parameters that clipping was given, and whose gradient it left as it was
 };
 
 // One step of one optimizer on one rank.

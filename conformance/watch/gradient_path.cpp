@@ -107,6 +107,12 @@ Finding clipped_wrongly(const FittedStep& step) {
                                clip.after, update.length),
                    "clip-in-window");
     }
+    if (clip.missed > 0) {
+      return found(step,
+                   fmt::format("the gradient was clipped to {:.3g} of itself, but that of {} was left as it was",
+                               clip.factor, counted(clip.missed, "parameter", "parameters")),
+                   "clip-misses-partial-sums");
+    }
     // A script may scale its limit instead of unscaling the gradient.
     const double scale = update.passes.back().scale;
     if (clip.is_scaled && scale > 1 && !(clip.knows_scale && clip.limit / scale >= 1e-3)) {

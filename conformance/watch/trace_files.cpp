@@ -28,7 +28,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(TokenLoss, classes, is_16_bit, d
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Pass, line, losses, total, is_total_16_bit, is_gradient_16_bit, scale, by_sequence,
                                    is_causal, gradient)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Event, name, after, factor, limit, is_scaled, knows_scale, changes,
-                                                line)
+                                                line, missed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Update, step, optimizer, length, is_skipped, lr, passes, events, sizes, names,
                                    gradient, norm, is_sharded, weights_before, weights_after)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Layer, name, rows)

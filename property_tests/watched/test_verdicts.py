@@ -138,4 +138,11 @@ def test_the_oldest_torch_without_isoloss(watch, environment):
     for result in run.report["results"]:
         by_script.setdefault(result["subject"], {})[result["property"]] = result
     assert run.report["subjects"][0]["versions"]["torch"].startswith("2.11")
+    # This release does not clip the gradient of the sequence-parallel norm, so that script is wrong beside it.
+    clipped = by_script.pop("parts-dtensors-clipped")
+    assert {name: each["diagnosis"]["fault"] for name, each in clipped.items() if each["verdict"] == "fail"} == {
+        "watch/gradient-path": "clip-misses-partial-sums"
+    }
+    assert "that of 2 parameters was left" in clipped["watch/gradient-path"]["message"]
+    assert clipped["watch/token-weights"]["verdict"] == "pass"
     assert [name for name, results in by_script.items() if problem_with(name, results)] == []

@@ -18,7 +18,8 @@ from .boundary import Boundary
 from .guard import Observation, State, guarded, observe, observed, safely
 from .imports import after_import
 from .process import Process
-from .sketches import deepspeed_pieces, pieces_of
+from .recorder import is_watched_step
+from .sketches import deepspeed_pieces, local, pieces_of, sketch
 from .trace_file import FOLDER, IS_VARIED, TraceFile
 from .vary import draws, harmless, loaders, samples
 
@@ -143,6 +144,16 @@ def _ids(parameters: Any) -> set[int] | None:
     return set(map(id, parameters)) if isinstance(parameters, list | tuple) else None
 
 
+def _partial_sums(parameters: Any) -> dict[int, Tensor]:
+    """Sketches of the gradients that are not yet summed over ranks, unless they are too small to show a scaling."""
+    sketches = {
+        id(each): sketch(local(each.grad), 64)
+        for each in parameters
+        if any(placement.is_partial() for placement in getattr(each.grad, "placements", ()))
+    }
+    return {key: each for key, each in sketches.items() if (each.abs() >= torch.finfo(each.dtype).tiny).any()}
+
+
 def _clip(parameters: Any, max_norm: float, total_norm: Any, *_: Any, **__: Any) -> Observation:
     norm = getattr(total_norm, "_local_tensor", total_norm).detach()
     factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1)
@@ -151,8 +162,13 @@ def _clip(parameters: Any, max_norm: float, total_norm: Any, *_: Any, **__: Any)
         "knows_scale": Process.has_read_scale,
         "limit": min(float(max_norm), 1e300),
     }
-    Process.recorder.note("clip", of=_ids(parameters), factor=factor, **details)
-    yield from ()
+    # Torch 2.11 scales a reduced copy of a partial sum, and leaves the gradient itself as it was.
+    ids = _ids(parameters)
+    before = _partial_sums(parameters) if ids and is_watched_step(Process.recorder.window.step) else {}
+    yield
+    after = _partial_sums(parameters) if before and factor < 0.9 else {}
+    missed = {key for key in before.keys() & after.keys() if torch.equal(before[key], after[key])}
+    Process.recorder.note("clip", of=ids and ids - missed, factor=factor, missed=len(missed), **details)
 
 
 def _clip_values(parameters: Any, clip_value: float, *_: Any, **__: Any) -> Observation:
