@@ -79,8 +79,11 @@ def test_a_mean_of_means_is_shrunk_named_shown_and_replayed(isoloss, root, tmp_p
     assert again.results()[result["property"]]["counterexample"] == result["counterexample"]
 
     shutil.copy(root / "examples/right_loop.py", tmp_path / "loop.py")
-    assert run_script(bare_python, result["repro"], tmp_path).returncode == 0
     assert isoloss("replay", "saved.json").status == 0
+    # Now and then a thread of Gloo aborts while the interpreter ends. Here that end always aborts.
+    with (tmp_path / "loop.py").open("a") as loop:
+        loop.write("import atexit, os\natexit.register(os.abort)\n")
+    assert run_script(bare_python, result["repro"], tmp_path).returncode == 0
 
 
 @pytest.mark.parametrize(
