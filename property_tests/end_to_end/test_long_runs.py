@@ -43,3 +43,26 @@ def test_the_in_process_engine_does_not_grow_the_runner(root, tmp_path):
         return usage.ru_maxrss
 
     assert peak(600) < peak(200) + 20_000  # KiB
+
+
+LATE_IMPORT = """
+import sys, isoloss
+right_loop = isoloss.load("{root}/examples/right_loop.py:train")
+cases = []
+
+def train(case):
+    if cases or case.world_size > 1:
+        with open("imported", "a") as file:
+            print(case.world_size, "datasets" in sys.modules, file=file)
+        import datasets  # as Accelerate does when it prepares a loader
+    cases.append(case)
+    right_loop(case)
+"""
+
+
+@pytest.mark.cold
+def test_later_ranks_inherit_what_a_framework_imported_in_any_case(isoloss, root, tmp_path):
+    (tmp_path / "loop.py").write_text(LATE_IMPORT.format(root=root))
+    run = isoloss("check", "loop.py:train", "--property=*/uneven-tokens-update", "--cases", 2, "--max-world", 2)
+    assert run.status == 0
+    assert set((tmp_path / "imported").read_text().splitlines()) == {"1 False", "2 True"}

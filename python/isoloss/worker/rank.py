@@ -132,7 +132,7 @@ def _run(subject: Subject, steps: Callable[[], Any]) -> dict[str, Any]:
 
 
 def _main(subject: Subject, place: RankPlace, folder: Path, supervisor: Connection) -> None:
-    inherited = set(sys.modules)
+    known = set(sys.modules)
     device = _join(place, folder, subject.device)
     supervisor.send({"status": "ok"})
     for number in range(1, _MOST_CASES + 1):
@@ -141,7 +141,8 @@ def _main(subject: Subject, place: RankPlace, folder: Path, supervisor: Connecti
         is_leaking = len(os.listdir("/proc/self/fd")) > _MOST_DESCRIPTORS
         is_leaking |= len(os.listdir("/proc/self/task")) > _MOST_THREADS
         reply["spent"] = number == _MOST_CASES or is_leaking or "script" in request or not dist.is_initialized()
-        reply["imported"] = [name for name in sys.modules if name not in inherited] if number == 1 else []
+        reply["imported"] = [name for name in sys.modules.copy() if name not in known]
+        known.update(reply["imported"])
         sys.stdout.flush()
         supervisor.send(reply)
     supervisor.recv()  # Leaving now would break the other ranks' last collective.
@@ -152,5 +153,6 @@ def job_of(subject: Subject) -> Job:
         if subject.models and (model := prepared.find(subject.models)):
             model.builder()
 
-    # One framework may import another on first use, as Accelerate does DeepSpeed where that is installed.
-    return Job(functools.partial(_main, subject), {*subject.versions, *FRAMEWORKS}, import_model_class)
+    # One framework may import another on first use, as Accelerate does DeepSpeed and Datasets where they are installed.
+    packages = {*subject.versions, *FRAMEWORKS, "datasets"}
+    return Job(functools.partial(_main, subject), packages, import_model_class)
