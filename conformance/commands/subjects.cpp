@@ -62,6 +62,7 @@ conformance::LoadedSubject load_variants(NamedSubject& subject, const Arguments&
   conformance::LoadedSubject of_worker = subject.worker->load();
   subject.loaded_twin = twin.get();
   if (!subject.in_process) return of_worker;
+  if (subject.twin) subject.loaded_twin.variants.push_back(std::move(arguments.load_engine().variants.front()));
   std::ranges::move(of_worker.variants, std::back_inserter(loaded.variants));
   return loaded;
 }
