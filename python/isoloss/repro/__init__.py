@@ -101,7 +101,8 @@ def script_for(subject: Subject, request: dict[str, Any]) -> str:
 
 def run(script: str, folder: Path) -> list[dict[str, Any]]:
     """Tries a script on a rank whose process group is ready. The one step of the reply has its exit status."""
-    script = re.sub(r"\nos\._exit(\(.*\n)\Z", r"\nraise SystemExit\1", script)  # the worker must outlive it
+    # The rank must outlive the script. A patch of os._exit would also reach the processes that the script forks.
+    script = re.sub(r"\nos\._exit(\(.*\n)\Z", r"\nraise SystemExit\1", script)
     with (
         mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT),
         mock.patch("tempfile.tempdir", str(folder)),
